@@ -1,0 +1,1 @@
+"""Accuracy over episodes. The only place outside training that holds query labels."""

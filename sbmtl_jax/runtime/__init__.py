@@ -1,0 +1,1 @@
+"""Compilation, batching, caches and files."""
