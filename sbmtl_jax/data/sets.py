@@ -1,0 +1,47 @@
+"""A labelled collection of images, however it was stored."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from sbmtl_jax.data.images import ImageSource
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelColumns:
+    """How to read a label file. The fields are also flag names; None means "work it out"."""
+
+    image_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    image_folder: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ImageSet:
+    """Images that are not decoded yet, with their classes.
+
+    Attributes:
+        images: N sources for `load_image`.
+        labels: int32 [N], indices into `classes`.
+        classes: the class names, sorted.
+        names: for messages and reports, each image's path from the set's root, with `/`.
+        groups: int32 [N], equal for images that must stay together, such as one patient's.
+    """
+
+    images: Sequence[ImageSource]
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    names: Sequence[str]
+    groups: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+
+def number_values(values: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Returns each value's int32 index among the sorted distinct values, and those values."""
+    distinct = tuple(sorted(set(values)))
+    index = {value: i for i, value in enumerate(distinct)}
+    return np.array([index[value] for value in values], np.int32), distinct
