@@ -1,5 +1,13 @@
-"""The one exception for mistakes that a user can mend."""
+"""The ways in which a job ends early. Each message is one sentence for the user."""
 
 
 class InputError(ValueError):
-    """Bad input. The message is one sentence that names the file or flag and the remedy."""
+    """Bad input. The message names the file or flag and the remedy."""
+
+
+class Diverged(RuntimeError):
+    """A loss or a prediction is no longer a number."""
+
+
+class Stopped(RuntimeError):
+    """SIGTERM arrived, and the work so far is saved."""

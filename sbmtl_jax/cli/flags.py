@@ -1,0 +1,83 @@
+"""absl flags, generated from the fields of the configuration classes."""
+
+import dataclasses
+import types
+import typing
+from typing import Any
+
+from absl import flags
+
+from sbmtl_jax.errors import InputError
+
+_DEFINERS: dict[type, Any] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+_COLUMN_HELP = {
+    "image_column": "In a label CSV, the column of file names.",
+    "label_column": "In a label CSV, the column of classes.",
+    "group_column": "In a label CSV, a column (patient, lesion) whose images must stay together.",
+    "image_folder": "The folder of a label CSV's images.",
+}
+
+
+def _value_type(field: dataclasses.Field) -> Any:
+    optional = isinstance(field.type, types.UnionType)
+    return typing.get_args(field.type)[0] if optional else field.type
+
+
+def define(config: Any, values: flags.FlagValues) -> None:
+    """Defines a flag for each field of the dataclass instance `config`, nested ones included."""
+    for field in dataclasses.fields(config):
+        default, kind = getattr(config, field.name), _value_type(field)
+        if dataclasses.is_dataclass(default):
+            define(default, values)
+            continue
+        text = field.metadata.get("help") or _COLUMN_HELP[field.name]
+        if choices := field.metadata.get("choices"):
+            text += f" <{'|'.join(choices)}>"
+        if typing.get_origin(kind) is tuple:
+            flags.DEFINE_list(field.name, default and [str(x) for x in default], text, values)
+        else:
+            _DEFINERS[kind](field.name, default, text, flag_values=values)
+
+
+def read(config_class: Any, values: flags.FlagValues) -> Any:
+    """Builds a configuration from its parsed flags."""
+    fields = {}
+    for field in dataclasses.fields(config_class):
+        kind = _value_type(field)
+        value = read(kind, values) if dataclasses.is_dataclass(kind) else values[field.name].value
+        if isinstance(value, list):
+            try:
+                value = tuple(map(typing.get_args(kind)[0], value))
+            except ValueError:
+                raise InputError(f"--{field.name} takes whole numbers, with commas.") from None
+        fields[field.name] = value
+    return config_class(**fields)
+
+
+def define_text(values: flags.FlagValues, name: str, text: str, default: str | None = None) -> None:
+    flags.DEFINE_string(name, default, text, flag_values=values)
+
+
+def require(values: flags.FlagValues, *names: str) -> None:
+    for name in names:
+        if not values[name].value:
+            raise InputError(f"--{name} is missing. {values[name].help}")
+
+
+def refuse_idle_alpha(values: flags.FlagValues) -> None:
+    if values["dirichlet_alpha"].present and values.query_mix != "dirichlet":
+        raise InputError("--dirichlet_alpha does nothing without --query_mix=dirichlet; add it.")
+
+
+def help_text(values: flags.FlagValues) -> str:
+    lines = []
+    for name in values:
+        flag = values[name]
+        default = "" if flag.default is None else f" (default: {flag.default_as_str})"
+        lines.append(f"  --{name}\n{flags.text_wrap(flag.help + default, 96, indent=' ' * 6)}")
+    return "\n".join([*lines, "  --flagfile\n      Reads more flags from a file, one a line."])

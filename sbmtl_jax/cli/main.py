@@ -1,0 +1,64 @@
+"""The `sbmtl` command. Nothing heavy is imported until a command runs, so help is instant."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from absl import flags
+
+from sbmtl_jax import __version__
+from sbmtl_jax.cli import train
+from sbmtl_jax.cli.flags import help_text
+from sbmtl_jax.errors import Diverged, InputError, Stopped
+
+COMMANDS = {
+    "train": train,
+}
+FAILED, BAD_INPUT = 1, 2
+
+
+def _usage() -> str:
+    lines = [f"  {name:10}{(module.__doc__ or '').splitlines()[0]}" for name, module in COMMANDS.items()]
+    return "\n".join(
+        ["usage: sbmtl COMMAND [--flag=value ...]", "", *lines, "", "sbmtl COMMAND --help lists its flags."]
+    )
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    if not arguments or arguments[0] in ("--help", "-h", "help", "--version"):
+        print(__version__ if "--version" in arguments else _usage())
+        return 0
+    name, *rest = arguments
+    if name not in COMMANDS:
+        raise InputError(f"There is no command {name!r}; use {', '.join(COMMANDS)}.")
+    command, values = COMMANDS[name], flags.FlagValues()
+    command.define(values)
+    if {"--help", "-h"} & set(rest):
+        print(f"{command.__doc__}\n{help_text(values)}")
+        return 0
+    try:
+        _, *positional = values([name, *rest])
+    except flags.Error as error:
+        raise InputError(f"{str(error).rstrip('.')}; see sbmtl {name} --help.") from None
+    if positional and not getattr(command, "TAKES_ARGUMENTS", False):
+        raise InputError(f"{positional[0]!r} belongs to no flag; write flags as --name=value.")
+    return command.run(values, *positional) or 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    log = logging.getLogger("sbmtl_jax")
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        return _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except InputError as error:
+        message, status = str(error), BAD_INPUT
+    except (Diverged, OSError) as error:
+        message, status = str(error), FAILED
+    except Stopped as error:
+        message, status = str(error), 128 + signal.SIGTERM
+    except KeyboardInterrupt:
+        message, status = "Interrupted; the same command resumes.", 128 + signal.SIGINT
+    print(f"sbmtl: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,157 @@
+"""The settings of the commands. Each field is a flag, and each class checks itself."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sbmtl_jax.errors import InputError
+
+SHIPPED_MODELS = ("base", "small", "fast")
+STAGES = ("supervised", "episodic", "meta", "head")
+GROUPINGS = ("single", "by_label", "random")
+PRECISIONS = ("auto", "float32", "bfloat16")
+METHODS = ("sbmtl", "linear_mtl", "transft", "ft_last1", "protonet")
+
+
+def setting(
+    default: Any, help: str, *, choices: Sequence[str] = (), at_least: float | None = None
+) -> Any:
+    """Declares a field with its help text and its valid values."""
+    metadata = {"help": help, "choices": choices, "at_least": at_least}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value is None or not field.metadata:
+                continue
+            choices, at_least = field.metadata["choices"], field.metadata["at_least"]
+            for item in value if isinstance(value, tuple | list) else [value]:
+                if choices and item not in choices:
+                    raise InputError(f"--{field.name} has no {item!r}; use {', '.join(choices)}.")
+                if at_least is not None and not item >= at_least:
+                    raise InputError(f"--{field.name} is {item}; it must be at least {at_least}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class EpisodeConfig(Settings):
+    ways: int = setting(5, "Classes in an episode.", at_least=2)
+    shots: int = setting(5, "Labelled images a class.", at_least=1)
+    queries: int = setting(15, "Queries a class; an episode has ways × queries.", at_least=1)
+    query_mix: str = setting(
+        "balanced",
+        "How the queries divide among the classes.",
+        choices=("balanced", "dirichlet", "one_class", "single"),
+    )
+    dirichlet_alpha: float = setting(
+        2.0, "Concentration of --query_mix=dirichlet; smaller is more skewed.", at_least=0.01
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _RunConfig(Settings):
+    episode: EpisodeConfig = EpisodeConfig()
+    seed: int = setting(0, "Fixes every episode and every random choice.", at_least=0)
+    grouping: str = setting(
+        "single",
+        "Queries in a graph of the paper's GNN: one; one of each true class, which READS QUERY "
+        "LABELS; or as many at random.",
+        choices=GROUPINGS,
+    )
+    inner_epochs: int | None = setting(
+        None, "Epochs of the inner loop, in place of the model's own.", at_least=0
+    )
+    precision: str = setting(
+        "auto", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
+    )
+    episodes_at_once: int | None = setting(
+        None, "Episodes that a device runs together. Follows the hardware if unset.", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.grouping != "single" and self.episode.query_mix != "balanced":
+            raise InputError(
+                f"--grouping={self.grouping} needs as many queries of each class; "
+                f"drop it or --query_mix={self.episode.query_mix}."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateConfig(_RunConfig):
+    episodes: int = setting(600, "Episodes to evaluate.", at_least=1)
+    method: str | None = setting(
+        None, "A method to run on the model's weights, in place of its own.", choices=METHODS
+    )
+    image_size: int | None = setting(None, "In pixels. The model's own if unset.", at_least=16)
+    augment: bool = setting(False, "Fine-tune on 17 extra views of each support image.")
+    augmentation: str | None = setting(
+        None,
+        "The preset of --augment. The data set's own if unset.",
+        choices=("default", "cropdisease", "chestx"),
+    )
+    clean_copies: int = setting(1, "Copies of each support image in an inner epoch.", at_least=1)
+    transductive: bool = setting(True, "Let an episode's queries inform each other.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.augmentation and not self.augment:
+            raise InputError("--augmentation does nothing without --augment; add it or drop both.")
+        if not self.transductive and (self.grouping != "single" or self.method == "transft"):
+            other = "--method=transft" if self.method == "transft" else f"--grouping={self.grouping}"
+            raise InputError(f"{other} lets queries inform each other; drop --transductive=false.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig(_RunConfig):
+    episode: EpisodeConfig = EpisodeConfig(queries=16)
+    method: str = setting(
+        "sbmtl", "The model to train.", choices=("sbmtl", "protonet", *SHIPPED_MODELS)
+    )
+    stages: tuple[str, ...] | None = setting(
+        None, "The stages to run. The method's own if unset.", choices=STAGES
+    )
+    image_size: int | None = setting(None, "In pixels. The model's own if unset.", at_least=16)
+    depths: tuple[int, ...] = setting(
+        (1, 1, 1, 1), "Blocks in each stage of the ResNet; 2,2,2,2 is ResNet-18.", at_least=1
+    )
+    width: int = setting(64, "Channels in the first stage of the ResNet.", at_least=1)
+    adapted_blocks: int = setting(1, "Blocks that the inner loop fine-tunes.", at_least=1)
+    inner_optimizer: str = setting("adam", "Of the inner loop.", choices=("adam", "sgd"))
+    inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0)
+    encoders: tuple[str, ...] | None = setting(
+        None, "Hub names or folders in place of those of fast, small or base; the ResNet first."
+    )
+
+    supervised_steps: int = setting(960_000, "Steps of supervised pre-training.", at_least=1)
+    episodic_steps: int = setting(40_000, "Steps of episodic pre-training.", at_least=1)
+    meta_steps: int = setting(20_000, "Steps of meta transfer-learning.", at_least=1)
+    head_steps: int = setting(4000, "Steps on stored branch scores.", at_least=1)
+    head_episodes: int = setting(400, "Episodes whose branch scores are stored.", at_least=1)
+    batch_size: int = setting(16, "Images in a supervised batch.", at_least=2)
+    episodes_per_step: int = setting(1, "Episodes, or supervised batches, in a step.", at_least=1)
+    learning_rate: float = setting(0.001, "Of the outer Adam.", at_least=0)
+    cosine_decay: bool = setting(False, "Decay the learning rate to zero over each stage.")
+    warm_start: bool = setting(False, "Start episodic pre-training from the supervised encoder.")
+
+    validation_episodes: int = setting(100, "Episodes in a validation; 0 for none.", at_least=0)
+    validations: int = setting(20, "Validations in each stage, evenly spaced.", at_least=1)
+    checkpoint_seconds: float = setting(120.0, "Time between checkpoints.", at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.adapted_blocks > sum(self.depths):
+            raise InputError(
+                f"--adapted_blocks={self.adapted_blocks} is more than the {sum(self.depths)} "
+                "blocks of --depths; lower it."
+            )
+        if self.encoders and self.method not in SHIPPED_MODELS:
+            raise InputError(
+                f"--method={self.method} trains its own encoders; drop --encoders or use "
+                "--method=fast, small or base."
+            )
+        if self.stages is not None and not self.stages:
+            raise InputError(f"--stages is empty; name some of {', '.join(STAGES)}.")

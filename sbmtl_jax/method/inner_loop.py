@@ -1,0 +1,94 @@
+"""The inner loop of Algorithm 1: one `lax.scan` of optimiser steps."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+# A class smaller than the rest is repeated to fill its share, but at most this many times over.
+_MOST_OVERSAMPLING = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerLoop:
+    """The settings of fine-tuning. The defaults are the paper's.
+
+    Attributes:
+        optimizer: "adam", "sgd", or "benchmark": SGD with momentum 0.9, dampening 0.9 and weight
+            decay 0.001 on the classifier alone.
+        augmented_epochs: in place of `epochs` when there are extra views.
+        clean_copies: how often an epoch holds each unaugmented image.
+        max_steps: a cap, so that a large support set stays affordable.
+    """
+
+    optimizer: str = "adam"
+    learning_rate: float = 0.01
+    batch_size: int = 8
+    epochs: int = 15
+    augmented_epochs: int = 5
+    clean_copies: int = 1
+    max_steps: int | None = None
+
+    def steps(self, examples: Any) -> Any:
+        steps = -(-self.epochs * examples // self.batch_size)
+        if self.max_steps is None:
+            return steps
+        return (min if isinstance(steps, int) else jnp.minimum)(steps, self.max_steps)
+
+
+def make_optimizer(loop: InnerLoop) -> optax.GradientTransformation:
+    """For parameters {"blocks": ..., "classifier": ...}."""
+    if loop.optimizer == "adam":
+        return optax.adam(loop.learning_rate)
+    if loop.optimizer == "sgd":
+        return optax.sgd(loop.learning_rate)
+    # Dampened momentum is a moving average that starts at the first gradient.
+    first_counts_whole = optax.scale_by_schedule(lambda step: jnp.where(step == 0, 1.0, 0.1))
+    momentum = optax.chain(optax.add_decayed_weights(0.001), first_counts_whole, optax.trace(0.9))
+    return optax.chain(
+        optax.masked(momentum, {"blocks": False, "classifier": True}),
+        optax.sgd(loop.learning_rate),
+    )
+
+
+def draw_batches(loop: InnerLoop, targets: Array, key: Array) -> Array:
+    """Returns [steps, batch_size] indices of the rows of targets [N, W].
+
+    With equal shots the batches are cut from consecutive shuffles. With unequal shots an image
+    comes round at a rate inverse to its class's size, so classes count equally. Padding is never
+    drawn and changes no draw.
+    """
+    steps = loop.steps(len(targets))
+    passes = jnp.arange(_MOST_OVERSAMPLING * loop.epochs + loop.batch_size)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(targets)))
+    offsets = jax.vmap(lambda key: jax.random.uniform(key, passes.shape, jnp.float32))(keys)
+    class_size = (targets * targets.sum(axis=0)).sum(axis=1, keepdims=True)
+    times = jnp.where(class_size > 0, (passes + offsets) * class_size, jnp.inf)
+    _, earliest = lax.top_k(-times.ravel(), steps * loop.batch_size)
+    return (earliest // len(passes)).reshape(steps, loop.batch_size)
+
+
+def fine_tune(
+    loop: InnerLoop, loss: Callable[[Any, Array], Array], params: Any, targets: Array, key: Array
+) -> Any:
+    """Minimises `loss(params, batch indices)`, and returns the adapted parameters.
+
+    To `jax.grad` the result is the identity in `params`, which is first-order MAML.
+    """
+    optimizer = make_optimizer(loop)
+    batches = draw_batches(loop, targets, key)
+    # Padding lengthens the scan, so the steps that it added are made to change nothing.
+    counts = jnp.arange(len(batches)) < loop.steps(targets.any(axis=1).sum())
+
+    def step(carry: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
+        (params, state), (batch, counts) = carry, inputs
+        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
+        return (optax.tree.add_scale(params, counts, updates), state), None
+
+    start = lax.stop_gradient(params)
+    (adapted, _), _ = lax.scan(step, (start, optimizer.init(start)), (batches, counts))
+    return jax.tree.map(lambda p, adapted: p + lax.stop_gradient(adapted - p), params, adapted)

@@ -1,0 +1,196 @@
+"""The one pipeline: `embed`, `adapt` and `score`, each pure and written for one episode.
+
+    images ─ trunk ─┬─ branch ─ scores ─┐
+                    └─ branch ─ scores ─┴─ head ─ logits
+
+None of them has an argument for query labels.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation, augment
+from sbmtl_jax.method.branches import FineTune
+from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes
+from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
+
+_IMAGENET_MEAN = 255 * np.float32([0.485, 0.456, 0.406])
+_IMAGENET_DEVIATION = 255 * np.float32([0.229, 0.224, 0.225])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """A model without its weights.
+
+    Attributes:
+        zoom: a frame is resized to `zoom × image_size` on both sides, and its centre is kept.
+        statistics: what the trunks normalise with: the whole `episode`; the `support` set; the
+            support set for itself and for the `queries` their own batch; or those `stored`.
+    """
+
+    branches: tuple[Branch, ...]
+    head: Head
+    image_size: int = 224
+    zoom: float = 1.0
+    statistics: str = "stored"
+
+    @property
+    def encoders(self) -> tuple[Encoder, ...]:
+        return tuple({e.name: e for branch in self.branches for e in branch.encoders}.values())
+
+    @property
+    def frame_size(self) -> int:
+        return int(self.image_size * self.zoom)
+
+
+class Model(NamedTuple):
+    """A pipeline with its weights.
+
+    Attributes:
+        training: how the weights were made; `grouping` is "by_label" if that read query labels.
+    """
+
+    pipeline: Pipeline
+    weights: Weights
+    training: dict
+
+    @property
+    def trained_on_label_groups(self) -> bool:
+        return self.training.get("grouping") == "by_label"
+
+
+def preprocess(images: Array, size: int) -> Array:
+    """Keeps the centre of images [N, F, F, 3], valued 0 to 255, and normalises it."""
+    chex.assert_shape(images, (None, None, None, 3))
+    margin = (images.shape[1] - size) // 2
+    centre = images[:, margin : margin + size, margin : margin + size]
+    return (centre - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
+
+
+def stored_statistics(pipeline: Pipeline, weights: Weights) -> Statistics:
+    return {e.name: weights["encoders"][e.name].get("statistics", {}) for e in pipeline.encoders}
+
+
+def embed(
+    pipeline: Pipeline, weights: Weights, frames: Array, statistics: Statistics | None
+) -> tuple[Embedding, Statistics]:
+    """Runs every trunk on frames [N, F, F, 3], under `statistics` or, given None, their own."""
+    images = preprocess(frames, pipeline.image_size)
+    embedding, used = {}, {}
+    for encoder in pipeline.encoders:
+        params = weights["encoders"][encoder.name]["params"]
+        embedding[encoder.name], used[encoder.name] = encoder.embed(
+            lax.stop_gradient(params) if encoder.frozen else params,
+            None if statistics is None else statistics[encoder.name],
+            images.astype(jax.tree.leaves(params)[0].dtype),
+        )
+    return embedding, used
+
+
+def embed_episode(
+    pipeline: Pipeline, weights: Weights, support: Array, queries: Array
+) -> tuple[Embedding, Embedding, Statistics]:
+    """Embeds both sets as `pipeline.statistics` says. Also returns the support set's statistics."""
+    if pipeline.statistics == "episode":
+        both, statistics = embed(pipeline, weights, jnp.concatenate([support, queries]), None)
+        first = jax.tree.map(lambda x: x[: len(support)], both)
+        return first, jax.tree.map(lambda x: x[len(support) :], both), statistics
+    stored = stored_statistics(pipeline, weights) if pipeline.statistics == "stored" else None
+    first, statistics = embed(pipeline, weights, support, stored)
+    for_queries = None if pipeline.statistics == "queries" else statistics
+    return first, embed(pipeline, weights, queries, for_queries)[0], statistics
+
+
+def embed_views(
+    pipeline: Pipeline,
+    augmentation: Augmentation,
+    weights: Weights,
+    frames: Array,
+    statistics: Statistics,
+    key: Array,
+) -> Embedding:
+    """Embeds 17 augmented copies of the support set, one at a time, for the fine-tuned branches."""
+    tuned = tuple(branch for branch in pipeline.branches if isinstance(branch, FineTune))
+    pipeline = dataclasses.replace(pipeline, branches=tuned)
+
+    def one_copy(key: Array) -> Embedding:
+        views = augment(augmentation, frames, pipeline.image_size, key)
+        embedding, _ = embed(pipeline, weights, views, statistics)
+        return {name: {"maps": outputs["maps"]} for name, outputs in embedding.items()}
+
+    copies = lax.map(one_copy, jax.random.split(key, TEST_VIEWS))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), copies)
+
+
+def adapt(pipeline: Pipeline, weights: Weights, support: Support, key: Array) -> State:
+    """Fits every branch to the support set."""
+    chex.assert_tree_shape_prefix(support.embedding, support.targets.shape[:1])
+    # Every branch gets the same key, so that it adapts alike with or without the others.
+    branches = {branch.name: branch.adapt(weights, support, key) for branch in pipeline.branches}
+    return {"branches": branches, "targets": support.targets}
+
+
+def score_branches(
+    pipeline: Pipeline, state: State, queries: Embedding, query_mask: Array
+) -> dict[str, Scores]:
+    """The first half of `score`. What it returns can be stored, and given to many heads."""
+    chex.assert_tree_shape_prefix(queries, query_mask.shape)
+    return {
+        branch.name: branch.score(state["branches"][branch.name], queries, query_mask)
+        for branch in pipeline.branches
+    }
+
+
+def decide(head: Head, params: dict, evidence: Evidence) -> Array:
+    """The second half of `score`."""
+    logits = head.apply({"params": params}, evidence)
+    chex.assert_shape(logits, (len(evidence.query_mask), evidence.targets.shape[1]))
+    return hide_absent_classes(jnp.asarray(logits), evidence.targets)
+
+
+def score(
+    pipeline: Pipeline,
+    weights: Weights,
+    state: State,
+    queries: Embedding,
+    query_mask: Array | None = None,
+    groups: Array | None = None,
+) -> Array:
+    """Returns the queries' logits, [Q, W]. `query_mask` [Q] is false for padding."""
+    if query_mask is None:
+        query_mask = jnp.ones(len(jax.tree.leaves(queries)[0]), bool)
+    scores = score_branches(pipeline, state, queries, query_mask)
+    evidence = Evidence(scores, state["targets"], query_mask, groups)
+    return decide(pipeline.head, weights.get("head", {}), evidence)
+
+
+def init_weights(pipeline: Pipeline, ways: int, key: Array, given: dict | None = None) -> Weights:
+    """Returns fresh weights, but for the encoders in `given`."""
+    encoder_key, branch_key, head_key = jax.random.split(key, 3)
+    given = given or {}
+    weights: Weights = {
+        "encoders": {
+            e.name: given.get(e.name) or e.init(jax.random.fold_in(encoder_key, i))
+            for i, e in enumerate(pipeline.encoders)
+        },
+        "branches": {
+            branch.name: branch.init(jax.random.fold_in(branch_key, i))
+            for i, branch in enumerate(pipeline.branches)
+        },
+    }
+
+    def evidence(weights: Weights) -> Evidence:
+        frames = jnp.zeros((ways, pipeline.frame_size, pipeline.frame_size, 3))
+        embedding, _ = embed(pipeline, weights, frames, stored_statistics(pipeline, weights))
+        targets, mask = jnp.eye(ways), jnp.ones(ways, bool)
+        state = adapt(pipeline, weights, Support(embedding, targets), key)
+        return Evidence(score_branches(pipeline, state, embedding, mask), targets, mask)
+
+    example = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), jax.eval_shape(evidence, weights))
+    return {**weights, "head": pipeline.head.init(head_key, example).get("params", {})}

@@ -1,0 +1,115 @@
+"""Every method and shipped model, as a configuration of the one pipeline."""
+
+import dataclasses
+
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.branches import Features, FineTune, Prototypes
+from sbmtl_jax.method.encoders import ResNetEncoder
+from sbmtl_jax.method.heads import ScoreGNN, SoftmaxSum
+from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.pipeline import Pipeline
+from sbmtl_jax.nets.resnet import ResNet
+
+BUILT_IN_PARTS = (
+    *(Pipeline, InnerLoop, ResNet, ResNetEncoder),
+    *(FineTune, Prototypes, Features, ScoreGNN, SoftmaxSum),
+)
+
+# The paper's encoders A and B, named for their pre-training.
+EPISODIC, SUPERVISED = "episodic", "supervised"
+_PAPER_ZOOM = 1.15
+_BENCHMARK_LOOP = InnerLoop("benchmark", 0.01, batch_size=4, epochs=100, augmented_epochs=100)
+
+
+def sbmtl(
+    net: ResNet = ResNet(),
+    adapted_blocks: int = 1,
+    ways: int = 5,
+    image_size: int = 224,
+    loop: InnerLoop = InnerLoop(),
+) -> Pipeline:
+    """The paper's model: two fine-tuned encoders under the score GNN."""
+    first = ResNetEncoder(name=EPISODIC, net=net, adapted_blocks=adapted_blocks)
+    second = dataclasses.replace(first, name=SUPERVISED, frozen=True)
+    branches = (
+        FineTune(name=EPISODIC, encoders=(first,), loop=loop, learned_ways=ways),
+        FineTune(name=SUPERVISED, encoders=(second,), loop=loop),
+    )
+    return Pipeline(branches, ScoreGNN(ways), image_size, _PAPER_ZOOM, "episode")
+
+
+def whole(encoder: Encoder) -> Encoder:
+    """The same encoder, trainable and run to its end."""
+    split = {"adapted_blocks": 0} if isinstance(encoder, ResNetEncoder) else {}
+    return dataclasses.replace(encoder, frozen=False, **split)
+
+
+def protonet(encoder: Encoder, image_size: int = 224) -> Pipeline:
+    branch = Prototypes(name="prototypes", encoders=(whole(encoder),))
+    return Pipeline((branch,), SoftmaxSum(), image_size, _PAPER_ZOOM, "episode")
+
+
+def feature_gnn(encoder: Encoder, ways: int, image_size: int) -> Pipeline:
+    """What encoder A is pre-trained under."""
+    branch = Features(name="features", encoders=(whole(encoder),))
+    head = ScoreGNN(ways, metric_features=128, width=96, normalize_scores=False)
+    return Pipeline((branch,), head, image_size, _PAPER_ZOOM, "episode")
+
+
+def with_fine_tuning(pipeline: Pipeline, statistics: str | None = None, **loop: object) -> Pipeline:
+    """Changes the statistics, or fields of the inner loop, in every fine-tuned branch."""
+    branches = tuple(
+        dataclasses.replace(
+            branch,
+            loop=dataclasses.replace(branch.loop, **loop),  # type: ignore[arg-type]
+            statistics=statistics or branch.statistics,
+        )
+        if isinstance(branch, FineTune)
+        else branch
+        for branch in pipeline.branches
+    )
+    return dataclasses.replace(pipeline, branches=branches)
+
+
+def with_statistics(pipeline: Pipeline, statistics: str) -> Pipeline:
+    """Sets what the trunks and the adapted blocks normalise with."""
+    adapted = "support" if statistics == "stored" else statistics
+    return dataclasses.replace(with_fine_tuning(pipeline, adapted), statistics=statistics)
+
+
+def inductive(pipeline: Pipeline) -> Pipeline:
+    """The same model, with no query's answer depending on another query."""
+    if pipeline.statistics in ("episode", "queries"):
+        pipeline = with_statistics(pipeline, "support")
+    return dataclasses.replace(pipeline, head=pipeline.head.clone(transductive=False))
+
+
+def as_method(pipeline: Pipeline, method: str) -> Pipeline:
+    """Rearranges a trained model as one of the paper's methods."""
+    if method == "linear_mtl":
+        return dataclasses.replace(pipeline, head=SoftmaxSum())
+    if method == "protonet":
+        if not isinstance(pipeline.branches[0], Prototypes):
+            raise InputError("--method=protonet needs a model from sbmtl train --method=protonet.")
+        return pipeline
+    if not isinstance(pipeline.head, ScoreGNN):
+        raise InputError(f"--method={method} needs a model from sbmtl train --method=sbmtl.")
+    if method == "sbmtl":
+        return pipeline
+    encoder = pipeline.branches[-1].encoders[0]
+    assert isinstance(encoder, ResNetEncoder)
+    branch = FineTune(name=SUPERVISED, encoders=(encoder,), loop=_BENCHMARK_LOOP)
+    pipeline = dataclasses.replace(pipeline, branches=(branch,), head=SoftmaxSum())
+    return with_statistics(pipeline, "queries" if method == "transft" else "support")
+
+
+def check_head(pipeline: Pipeline, ways: int, grouping: str) -> None:
+    """Refuses episodes that the head cannot take."""
+    if pipeline.head.fixed_ways not in (None, ways):
+        raise InputError(
+            f"This model's GNN takes exactly {pipeline.head.fixed_ways} classes, not {ways}; "
+            "use a shipped model, or train one with --ways to match."
+        )
+    if grouping != "single" and not isinstance(pipeline.head, ScoreGNN):
+        raise InputError(f"--grouping={grouping} applies only to the paper's GNN; drop it.")

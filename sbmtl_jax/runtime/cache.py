@@ -1,0 +1,160 @@
+"""Trunk outputs under stored statistics: computed once an image, and kept on disk."""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from sbmtl_jax.data.frames import chunked
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.pipeline import Model, preprocess
+from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime.files import cache_folder, replacing
+from sbmtl_jax.runtime.model_file import weights_fingerprint
+from sbmtl_jax.types import Embedding
+
+# Raise it when the same encoder, weights and pixels come to give other outputs.
+_VERSION = 1
+_DEFAULT_GIGABYTES = 5
+Row = dict[str, np.ndarray]
+
+
+class DiskCache:
+    """One file an entry, each written atomically. The least recently used go first.
+
+    Anything that goes wrong is a miss, so runs may share it and users may delete it at any time.
+    """
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder, self.limit = folder, limit
+        self._until_pruning = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> Row | None:
+        path = self.folder / key[:2] / key
+        try:
+            row = safetensors.numpy.load(path.read_bytes()) if self.limit else None
+            os.utime(path)
+        except (OSError, safetensors.SafetensorError):
+            return None
+        return row
+
+    def put(self, key: str, row: Row) -> None:
+        content = safetensors.numpy.save(row)
+        if len(content) > self.limit // 10:
+            return
+        with self._lock:
+            if len(content) > self._until_pruning:
+                self._prune()
+            self._until_pruning -= len(content)
+        path = self.folder / key[:2] / key
+        with contextlib.suppress(OSError), replacing(path, durable=False) as temporary:
+            temporary.write_bytes(content)
+
+    def _prune(self) -> None:
+        """Makes room for a tenth of the limit, which is what may be written before the next."""
+        entries = []
+        for path in self.folder.glob("*/*"):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        self._until_pruning = self.limit // 10
+        excess = sum(size for _, size, _ in entries) + self._until_pruning - self.limit
+        for _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            excess -= size
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _disk_limit() -> int:
+    value = os.environ.get("SBMTL_CACHE_GB", _DEFAULT_GIGABYTES)
+    try:
+        return max(0, int(float(value) * 1e9))
+    except (ValueError, OverflowError):
+        raise InputError(f"SBMTL_CACHE_GB is {value!r}; set it to a number, or to 0.") from None
+
+
+def _embed(encoder: Encoder, size: int, variables: dict, frames: jax.Array) -> dict:
+    images = preprocess(frames, size)
+    return encoder.embed(variables["params"], variables.get("statistics", {}), images)[0]
+
+
+class Embedder:
+    """Embeds images by their digests, through a memory of `memory_bytes` and the disk cache."""
+
+    def __init__(self, model: Model, precision: str, memory_bytes: int = 0) -> None:
+        self.pipeline, self.precision = model.pipeline, precision
+        # Always a full chunk, so that an image's output does not depend on how many came with it.
+        self.chunk = 4 if devices.on_cpu() else 128
+        self._disk = DiskCache(cache_folder() / "features", _disk_limit())
+        self._memory: dict[tuple, Row] = {}
+        self._free_bytes = memory_bytes
+        self._lock = threading.Lock()
+        self._variables = {e.name: model.weights["encoders"][e.name] for e in self.pipeline.encoders}
+        self._on_device: dict[str, dict] = {}
+        self._prefixes = {e.name: self._prefix(e) for e in self.pipeline.encoders}
+
+    def __call__(self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray]) -> Embedding:
+        """`load` returns the frames at the given positions; it is asked only for cache misses."""
+        rows = {
+            e.name: [self._recall(e.name, digest) for digest in digests]
+            for e in self.pipeline.encoders
+        }
+        missing = [i for i in range(len(digests)) if any(r[i] is None for r in rows.values())]
+        for positions in chunked(missing, self.chunk):
+            frames = load(positions)
+            frames = np.resize(frames, (self.chunk, *frames.shape[1:]))
+            for encoder in self.pipeline.encoders:
+                if all(rows[encoder.name][i] is not None for i in positions):
+                    continue
+                outputs = self._compute(encoder, frames)
+                for offset, i in enumerate(positions):
+                    row = {name: x[offset].copy() for name, x in outputs.items()}
+                    self._disk.put(self._key(encoder.name, digests[i]), row)
+                    rows[encoder.name][i] = self._remember(encoder.name, digests[i], row)
+        return {name: _stack_rows(found) for name, found in rows.items()}
+
+    def _compute(self, encoder: Encoder, frames: np.ndarray) -> Row:
+        with self._lock:
+            if encoder.name not in self._on_device:
+                self._on_device[encoder.name] = jax.device_put(self._variables[encoder.name])
+        function = devices.compiled(_embed, (encoder, self.pipeline.image_size), self.precision)
+        return jax.device_get(function(self._on_device[encoder.name], frames))
+
+    def _prefix(self, encoder: Encoder) -> bytes:
+        settings = dataclasses.replace(encoder, name="", source=None, frozen=False)
+        weights = weights_fingerprint(self._variables[encoder.name])
+        parts = (settings, weights, self.pipeline.image_size, self.precision, jax.default_backend())
+        return repr((_VERSION, *parts)).encode()
+
+    def _key(self, name: str, digest: bytes) -> str:
+        return hashlib.sha256(self._prefixes[name] + digest).hexdigest()[:32]
+
+    def _recall(self, name: str, digest: bytes) -> Row | None:
+        if (row := self._memory.get((name, digest))) is not None:
+            return row
+        row = self._disk.get(self._key(name, digest))
+        return row and self._remember(name, digest, row)
+
+    def _remember(self, name: str, digest: bytes, row: Row) -> Row:
+        # Episodes draw images uniformly, so keeping the first that fit is as good as any policy.
+        with self._lock:
+            if self._free_bytes > 0:
+                self._memory[name, digest] = row
+                self._free_bytes -= sum(x.nbytes for x in row.values())
+        return row
+
+
+def _stack_rows(rows: list) -> dict:
+    return {name: np.array([row[name] for row in rows]) for name in rows[0]}

@@ -1,0 +1,121 @@
+"""Takes batches of episodes through the pipeline's steps, on this process's devices."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation
+from sbmtl_jax.data.frames import Frames, chunked, map_ahead
+from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.branches import FineTune
+from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.types import Embedding, Evidence, Scores, State, Support, Weights
+
+_EMBEDDINGS_IN_MEMORY = 2**30
+
+
+class Task(NamedTuple):
+    """An episode without its query labels: image indices, one-hot support labels and a key."""
+
+    support: np.ndarray
+    targets: np.ndarray
+    queries: np.ndarray
+    key: np.ndarray
+
+
+def episode_key(seed: int, index: int, stream: int = 0) -> np.ndarray:
+    """Raw key data, made on the host; `jax.random.wrap_key_data` turns it into a key."""
+    return np.random.SeedSequence([seed, index, stream]).generate_state(2)
+
+
+def episode_bytes(pipeline: Pipeline, support: int, queries: int, views: bool = False) -> int:
+    """A rough bound on the memory of one test episode. It only decides how many run at once."""
+    pixels, tuned = pipeline.image_size**2, sum(isinstance(b, FineTune) for b in pipeline.branches)
+    trunk = 0 if pipeline.statistics == "stored" else 64 * pixels * (support + queries)
+    extra = 8 * pixels * support * TEST_VIEWS * tuned if views else 0
+    return 2**25 + 2**27 * tuned + trunk + extra + 1000 * support**2
+
+
+def _adapt(
+    pipeline: Pipeline,
+    augmentation: Augmentation | None,
+    weights: Weights,
+    support: Support,
+    frames: Any,
+    statistics: Any,
+    key_data: jax.Array,
+) -> State:
+    adapt_key, view_key = jax.random.split(jax.random.wrap_key_data(key_data))
+    if augmentation:
+        statistics = statistics or steps.stored_statistics(pipeline, weights)
+        views = steps.embed_views(pipeline, augmentation, weights, frames, statistics, view_key)
+        support = support._replace(views=views)
+    return steps.adapt(pipeline, weights, support, adapt_key)
+
+
+def _score(pipeline: Pipeline, _: None, state: State, queries: Embedding, mask: jax.Array) -> dict:
+    return steps.score_branches(pipeline, state, queries, mask)
+
+
+class Runner:
+    """Each method takes as many tasks as the devices share evenly, and returns stacked arrays."""
+
+    def __init__(self, model: Model, frames: Frames, precision: str) -> None:
+        self.pipeline, self.frames, self.precision = model.pipeline, frames, precision
+        self.weights = devices.replicate(model.weights)
+        stored = model.pipeline.statistics == "stored"
+        self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if stored else None
+
+    def embed_all(self, indices: Sequence[int], advance: Callable[[int], None]) -> None:
+        """Fills the cache with whatever no episode changes."""
+        if self._embedder:
+            chunks = chunked(indices, 4 * self._embedder.chunk)
+            counts = map_ahead(lambda c: self._cached(c) and len(c), chunks, devices.streams(2**27))
+            for count in counts:
+                advance(count)
+
+    def embed(self, tasks: Sequence[Task], statistics: str | None = None) -> tuple:
+        """Returns the support set's embedding, the queries', and the trunks' statistics."""
+        if self._embedder:
+            return self._embed_cached(tasks, "support"), self._embed_cached(tasks, "queries"), None
+        pipeline = dataclasses.replace(self.pipeline, statistics=statistics or self.pipeline.statistics)
+        function = devices.over_episodes(steps.embed_episode, (pipeline,), self.precision)
+        return function(self.weights, self._load(tasks, "support"), self._load(tasks, "queries"))
+
+    def adapt(
+        self, tasks: Sequence[Task], embedded: tuple, augmentation: Augmentation | None = None
+    ) -> State:
+        embedding, _, statistics = embedded
+        batch = devices.stack([(task.targets, task.key) for task in tasks])
+        targets, keys = devices.shard(batch)
+        frames = self._load(tasks, "support") if augmentation else None
+        function = devices.over_episodes(_adapt, (self.pipeline, augmentation), self.precision)
+        return function(self.weights, Support(embedding, targets), frames, statistics, keys)
+
+    def score(self, pipeline: Pipeline, state: State, queries: Embedding) -> Evidence:
+        """Runs the branches of `pipeline`, which may be some of those that were adapted."""
+        mask = devices.shard(np.ones(jax.tree.leaves(queries)[0].shape[:2], bool))
+        function = devices.over_episodes(_score, (pipeline,), self.precision)
+        scores: dict[str, Scores] = function(None, state, queries, mask)
+        return Evidence(scores, state["targets"], mask)
+
+    def decide(self, pipeline: Pipeline, params: dict, evidence: Evidence) -> np.ndarray:
+        function = devices.over_episodes(steps.decide, (pipeline.head,), self.precision)
+        return np.asarray(function(params, evidence))
+
+    def _load(self, tasks: Sequence[Task], part: str) -> jax.Array:
+        return devices.shard(np.stack([self.frames.load(getattr(task, part)) for task in tasks]))
+
+    def _embed_cached(self, tasks: Sequence[Task], part: str) -> Embedding:
+        rows = self._cached(np.concatenate([getattr(task, part) for task in tasks]).tolist())
+        return devices.shard(jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[1:]), rows))
+
+    def _cached(self, indices: Sequence[int]) -> Embedding:
+        assert self._embedder
+        digests = [self.frames.digests[i] for i in indices]
+        return self._embedder(digests, lambda at: self.frames.load(indices[i] for i in at))

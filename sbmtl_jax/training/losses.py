@@ -1,0 +1,72 @@
+"""The losses of the stages, each for one episode or one batch."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from sbmtl_jax.data.augment import TRAINING, augment
+from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.parts import Encoder, Head
+from sbmtl_jax.method.pipeline import Pipeline
+from sbmtl_jax.nets.layers import masked_mean
+from sbmtl_jax.types import Evidence, Support, Weights
+
+# The loss, the accuracy, and the statistics that each encoder measured.
+Outcome = tuple[Array, Array, dict]
+
+
+class TrainingEpisode(NamedTuple):
+    """Frames and labels. The query labels reach the loss and nothing before it."""
+
+    support: Array
+    targets: Array
+    queries: Array
+    query_labels: Array
+    groups: Array | None
+    key: Array
+
+
+def cross_entropy(logits: Array, labels: Array, mask: Array | None = None) -> tuple[Array, Array]:
+    """Returns the mean loss and the accuracy."""
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    loss, accuracy = masked_mean(jnp.stack([losses, logits.argmax(axis=1) == labels], axis=1), mask)
+    return loss, accuracy
+
+
+def supervised_loss(encoder: Encoder, size: int, weights: Weights, batch: tuple) -> Outcome:
+    """Of a linear classifier over all training classes, whose weights are under "head"."""
+    frames, labels, key = batch
+    images = steps.preprocess(augment(TRAINING, frames, size, jax.random.wrap_key_data(key)), size)
+    outputs, statistics = encoder.embed(weights["encoders"][encoder.name]["params"], None, images)
+    logits = outputs["views"] @ weights["head"]["kernel"] + weights["head"]["bias"]
+    return *cross_entropy(logits, labels), {encoder.name: statistics}
+
+
+def query_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode, key: Array) -> Outcome:
+    """Algorithm 1's outer loss: adapt to the support set, then classify the queries."""
+    support, queries, statistics = steps.embed_episode(
+        pipeline, weights, episode.support, episode.queries
+    )
+    state = steps.adapt(pipeline, weights, Support(support, episode.targets), key)
+    logits = steps.score(pipeline, weights, state, queries, groups=episode.groups)
+    return *cross_entropy(logits, episode.query_labels), statistics
+
+
+def episode_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode) -> Outcome:
+    """`query_loss` under the training augmentation."""
+    support_key, query_key, key = jax.random.split(jax.random.wrap_key_data(episode.key), 3)
+    episode = episode._replace(
+        support=augment(TRAINING, episode.support, pipeline.image_size, support_key),
+        queries=augment(TRAINING, episode.queries, pipeline.image_size, query_key),
+    )
+    return query_loss(pipeline, weights, episode, key)
+
+
+def head_loss(head: Head, weights: Weights, example: tuple[Evidence, Array]) -> Outcome:
+    """Of a head on stored branch scores."""
+    evidence, labels = example
+    logits = steps.decide(head, weights["head"], evidence)
+    return *cross_entropy(logits, labels, evidence.query_mask), {}

@@ -1,0 +1,146 @@
+"""The stages that read images: both pre-trainings and meta transfer-learning."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from sbmtl_jax.config import STAGES, TrainConfig
+from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
+from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.evaluation.episodes import Evaluator, Variant, make_task
+from sbmtl_jax.method import recipes
+from sbmtl_jax.method.heads import ScoreGNN
+from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
+from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime.runner import episode_bytes, episode_key
+from sbmtl_jax.training import losses
+from sbmtl_jax.training.loop import Stage
+from sbmtl_jax.types import Weights
+
+# Above this many shots, the paper's meta-training fine-tunes for 5 epochs.
+_MANY_SHOTS, _MANY_SHOT_EPOCHS = 20, 5
+# A training episode holds about this many times a test episode's memory.
+_GRADIENT_MEMORY = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """What every stage of a run draws on."""
+
+    config: TrainConfig
+    pipeline: Pipeline
+    frames: Frames
+    validation: Frames | None
+
+    def seed(self, stage: str) -> int:
+        """A seed of the stage's own, so that stages do not repeat each other's episodes."""
+        return self.config.seed * len(STAGES) + STAGES.index(stage)
+
+    def encoder(self, name: str) -> Encoder:
+        return next(encoder for encoder in self.pipeline.encoders if encoder.name == name)
+
+    def validator(self, pipeline: Pipeline) -> Callable[[Weights], float] | None:
+        if self.validation is None:
+            return None
+        config, frames = self.config, self.validation
+        sampler = EpisodeSampler(frames.data, config.episode, config.seed)
+        grouping = config.grouping if isinstance(pipeline.head, ScoreGNN) else "single"
+
+        def validate(weights: Weights) -> float:
+            evaluator = Evaluator(
+                Model(pipeline, weights, {}),
+                frames,
+                {"model": Variant(pipeline, weights.get("head", {}), sampler, grouping)},
+                config.seed,
+                devices.resolve_precision(config.precision),
+                at_once=config.episodes_at_once,
+            )
+            right = [
+                logits["model"].argmax(axis=1) == evaluator.episode("model", index).query_labels
+                for index, logits in evaluator.logits(range(config.validation_episodes))
+            ]
+            return 100 * float(np.mean(right))
+
+        return validate
+
+
+def supervised_stage(run: Run, weights: Weights) -> Stage:
+    config, data, size = run.config, run.frames.data, run.pipeline.image_size
+    encoder = recipes.whole(run.encoder(recipes.SUPERVISED))
+    seed, batch = run.seed("supervised"), config.batch_size
+    shuffle = functools.lru_cache(4)(
+        lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(data))
+    )
+
+    def draw(index: int) -> tuple:
+        places = (divmod(i, len(data)) for i in range(index * batch, (index + 1) * batch))
+        images = [shuffle(epoch)[position] for epoch, position in places]
+        return run.frames.load(images), data.labels[images], episode_key(seed, index)
+
+    shape = (sum(encoder.view_sizes), len(data.classes))
+    classifier = {"kernel": np.zeros(shape, np.float32), "bias": np.zeros(shape[1], np.float32)}
+    prototypes = recipes.protonet(encoder, size)
+    return Stage(
+        "supervised",
+        config.supervised_steps,
+        {"encoders": {encoder.name: weights["encoders"][encoder.name]}, "head": classifier},
+        (f"encoders/{encoder.name}/params", "head"),
+        draw,
+        functools.partial(losses.supervised_loss, encoder, size),
+        run.validator(prototypes),
+        _GRADIENT_MEMORY * episode_bytes(prototypes, 0, batch),
+    )
+
+
+def episodic_stage(run: Run, weights: Weights) -> Stage:
+    ways, name = run.config.episode.ways, recipes.EPISODIC
+    pipeline = recipes.feature_gnn(run.encoder(name), ways, run.pipeline.image_size)
+    start = {name: weights["encoders"][recipes.SUPERVISED if run.config.warm_start else name]}
+    weights = fresh_weights(pipeline, ways, run.seed("episodic"), start)
+    return _on_episodes(run, "episodic", run.config.episodic_steps, pipeline, weights)
+
+
+def meta_stage(run: Run, weights: Weights) -> Stage:
+    config, pipeline = run.config, run.pipeline
+    if config.inner_epochs is not None:
+        pipeline = recipes.with_fine_tuning(pipeline, epochs=config.inner_epochs)
+    elif config.episode.shots > _MANY_SHOTS:
+        pipeline = recipes.with_fine_tuning(pipeline, epochs=_MANY_SHOT_EPOCHS)
+    return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)
+
+
+def _on_episodes(run: Run, name: str, steps: int, pipeline: Pipeline, weights: Weights) -> Stage:
+    config, seed = run.config, run.seed(name)
+    sampler = EpisodeSampler(run.frames.data, config.episode, seed)
+
+    def draw(index: int) -> losses.TrainingEpisode:
+        episode = sampler(index)
+        task = make_task(episode, seed, index)
+        arrays = (
+            *(run.frames.load(task.support), task.targets, run.frames.load(task.queries)),
+            *(episode.query_labels, query_groups(episode, config.grouping, seed, index), task.key),
+        )
+        return losses.TrainingEpisode._make(arrays)
+
+    encoders = [f"encoders/{e.name}/params" for e in pipeline.encoders if not e.frozen]
+    ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
+    return Stage(
+        name,
+        steps,
+        weights,
+        (*encoders, "branches", "head"),
+        draw,
+        functools.partial(losses.episode_loss, pipeline),
+        run.validator(pipeline),
+        _GRADIENT_MEMORY * episode_bytes(pipeline, ways * shots, ways * queries),
+    )
+
+
+def fresh_weights(pipeline: Pipeline, ways: int, seed: int, encoders: dict) -> Weights:
+    """`init_weights`, compiled as one program and returned on the host."""
+    init = devices.compiled(init_weights, (pipeline, ways), "float32")
+    return jax.device_get(init(jax.random.key(seed, impl="rbg"), encoders))

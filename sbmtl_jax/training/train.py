@@ -1,0 +1,177 @@
+"""`sbmtl train` as a function: checks the inputs, then takes a model through its stages."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+
+from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig
+from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint, keep_classes
+from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.method import recipes
+from sbmtl_jax.method.encoders import ResNetEncoder
+from sbmtl_jax.method.heads import SoftmaxSum
+from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.nets import hub
+from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.runtime import devices, files, model_file
+from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.training import stages
+from sbmtl_jax.training.loop import run_stage
+from sbmtl_jax.training.stored_scores import head_stage
+
+# These change how a run is carried out or watched, not what it computes.
+_NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations")
+
+
+def make_pipeline(config: TrainConfig) -> Pipeline:
+    size, net = config.image_size or 224, ResNet(tuple(config.depths), config.width)
+    if config.method == "protonet":
+        return recipes.protonet(ResNetEncoder(name="protonet", net=net), size)
+    loop = InnerLoop(config.inner_optimizer, config.inner_learning_rate)
+    return recipes.sbmtl(net, config.adapted_blocks, config.episode.ways, size, loop)
+
+
+def train(
+    config: TrainConfig,
+    data: ImageSet,
+    out: str | Path,
+    validation: ImageSet | None = None,
+    model: Model | Pipeline | None = None,
+) -> Model:
+    """Trains a model, resuming whatever of this run `out` holds, and saves it there.
+
+    Args:
+        validation: held-out classes. If None, a fifth of the classes of `data` are held out.
+        model: in place of `config.method`, a pipeline to train or a model to go on training.
+    """
+    out = Path(out)
+    start = model if isinstance(model, Model) else None
+    pipeline = model.pipeline if isinstance(model, Model) else model or make_pipeline(config)
+    pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
+    wanted = _check_stages(config, pipeline, start)
+    data, validation = _split(config, data, validation)
+    identity = _identity(config, pipeline, start, data, validation)
+    files.check_run_folder(out, identity)
+    names = _with_earlier_stages(wanted, out)
+
+    if start:
+        weights = start.weights
+    else:
+        pretrained = {e.name: hub.read_variables(e.source) for e in pipeline.encoders if e.source}
+        weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
+    frames = _checked(data, pipeline)
+    run = stages.Run(config, pipeline, frames, validation and _checked(validation, pipeline))
+    identity["pixels"] = fingerprint([digest.hex() for digest in frames.digests.values()])
+
+    with files.run_folder(out, identity, devices.is_first_process()):
+        if devices.is_first_process():
+            files.write_json(out / "stages.json", names)
+        for name in names:
+            if name == "head":
+                stage = head_stage(run, weights, out / "scores")
+            else:
+                stage = _IMAGE_STAGES[name](run, weights)
+            trained = run_stage(stage, config, out)
+            # Pre-training keeps its encoder, and drops the head that it was trained under.
+            kept = trained if name in ("meta", "head") else {}
+            weights = {**weights, **kept, "encoders": {**weights["encoders"], **trained["encoders"]}}
+        record = {**identity, "stages": names, "pipeline": None}
+        if start:
+            record["earlier"] = start.training
+            record["grouping"] = "by_label" if start.trained_on_label_groups else config.grouping
+        result = Model(pipeline, weights, {k: v for k, v in record.items() if v is not None})
+        if devices.is_first_process():
+            model_file.save_model(result, out / "model.safetensors")
+    return result
+
+
+_IMAGE_STAGES = {
+    "supervised": stages.supervised_stage,
+    "episodic": stages.episodic_stage,
+    "meta": stages.meta_stage,
+}
+
+
+def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) -> list[str]:
+    encoders = {encoder.name for encoder in pipeline.encoders}
+    pretraining = [name for name in (recipes.SUPERVISED, recipes.EPISODIC) if name in encoders]
+    all_frozen = all(encoder.frozen for encoder in pipeline.encoders)
+    default = ["head"] if all_frozen else ["meta"] if start else [*pretraining, "meta"]
+    wanted = sorted(set(config.stages or default), key=STAGES.index)
+    possible = [*pretraining, "meta", *([] if isinstance(pipeline.head, SoftmaxSum) else ["head"])]
+    for name in wanted:
+        if name not in possible:
+            raise InputError(f"This model has no {name} stage; set --stages from {','.join(possible)}.")
+    recipes.check_head(pipeline, config.episode.ways, config.grouping)
+    return wanted
+
+
+def _with_earlier_stages(wanted: list[str], out: Path) -> list[str]:
+    """A run may go on to later stages, but cannot slip one in before those that it has begun."""
+    path = out / "stages.json"
+    begun = json.loads(path.read_bytes()) if path.exists() else []
+    names = sorted({*begun, *wanted}, key=STAGES.index)
+    if names[: len(begun)] != begun:
+        raise InputError(
+            f"--out={out} holds a run of the stages {','.join(begun)}, and no stage can now come "
+            "before them; choose another --out."
+        )
+    return names
+
+
+def _split(
+    config: TrainConfig, data: ImageSet, validation: ImageSet | None
+) -> tuple[ImageSet, ImageSet | None]:
+    """Returns the training and validation sets, once each is known to fill an episode."""
+    ways, count = config.episode.ways, len(data.classes)
+    EpisodeSampler(data, config.episode, config.seed)
+    if not config.validation_episodes:
+        return data, None
+    if validation is None:
+        if count < 2 * ways:
+            raise InputError(
+                f"The data has {count} classes, too few to hold out {ways} for validation; give "
+                "--validation_data, or set --validation_episodes=0."
+            )
+        held_out = np.linspace(0, count - 1, max(ways, count // 5)).round().astype(int)
+        validation = keep_classes(data, held_out)
+        data = keep_classes(data, np.setdiff1d(np.arange(count), held_out))
+    elif shared := sorted(set(data.classes) & set(validation.classes)):
+        raise InputError(
+            f"The class {shared[0]!r} is in both the training and the validation data; give "
+            "--validation_data with other classes, or set --validation_episodes=0."
+        )
+    EpisodeSampler(validation, config.episode, config.seed)
+    return data, validation
+
+
+def _identity(
+    config: TrainConfig,
+    pipeline: Pipeline,
+    start: Model | None,
+    data: ImageSet,
+    validation: ImageSet | None,
+) -> dict:
+    settings = dataclasses.asdict(config)
+    episode = settings.pop("episode")
+    return {
+        "command": "train",
+        **episode,
+        **{name: value for name, value in settings.items() if name not in _NOT_IDENTITY},
+        "pipeline": fingerprint(model_file.describe(pipeline)),
+        "model": start and model_file.weights_fingerprint(start.weights),
+        "data": data_fingerprint(data),
+        "validation_data": validation and data_fingerprint(validation),
+    }
+
+
+def _checked(data: ImageSet, pipeline: Pipeline) -> Frames:
+    frames = Frames(data, pipeline.frame_size)
+    with progress("checking images", len(data)) as advance:
+        frames.check(range(len(data)), advance)
+    return frames

@@ -1,0 +1,69 @@
+"""What passes between the parts of the pipeline.
+
+Shapes are for one episode: S support images, Q queries and W classes (ways).
+"""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+# {"encoders": {name: {"params": ..., "statistics": ...}}, "branches": {name: ...}, "head": ...}
+Weights = dict[str, Any]
+# For each encoder's name, its outputs by name, each with one row an image.
+Embedding = dict[str, dict[str, Array]]
+# For each encoder's name, the means and variances that its trunk normalises with.
+Statistics = dict[str, Any]
+# For each branch's name, what it learned from the support set.
+State = dict[str, Any]
+
+
+class Support(NamedTuple):
+    """The embedded support set.
+
+    Attributes:
+        embedding: S rows.
+        targets: [S, W] one-hot labels. A row of zeros is padding, and so is a column of zeros.
+        views: for fine-tuning only, V augmented copies of the whole set: V × S rows.
+    """
+
+    embedding: Embedding
+    targets: Array
+    views: Embedding | None = None
+
+
+class Graph(NamedTuple):
+    """How alike the images of an episode are, as the probe sees them.
+
+    Attributes:
+        to_support: [Q, S] cosine similarities of queries and support images.
+        among_queries: [Q, Q] the same among the queries.
+        covariance: [Q, Q] of the queries' scores, given the support set.
+    """
+
+    to_support: Array
+    among_queries: Array
+    covariance: Array
+
+
+class Scores(NamedTuple):
+    """What one branch says of an episode: [S, W] for the support set, [Q, W] for the queries."""
+
+    support: Array
+    queries: Array
+    graph: Graph | None = None
+
+
+class Evidence(NamedTuple):
+    """All that a head sees.
+
+    Attributes:
+        scores: by branch name.
+        targets: [S, W], as in `Support`.
+        query_mask: [Q], false for padding.
+        groups: [graphs, queries in a graph] indices, or None for one query a graph.
+    """
+
+    scores: dict[str, Scores]
+    targets: Array
+    query_mask: Array
+    groups: Array | None = None
