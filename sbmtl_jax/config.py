@@ -101,7 +101,9 @@ class EvaluateConfig(_RunConfig):
         if self.augmentation and not self.augment:
             raise InputError("--augmentation does nothing without --augment; add it or drop both.")
         if not self.transductive and (self.grouping != "single" or self.method == "transft"):
-            other = "--method=transft" if self.method == "transft" else f"--grouping={self.grouping}"
+            other = (
+                "--method=transft" if self.method == "transft" else f"--grouping={self.grouping}"
+            )
             raise InputError(f"{other} lets queries inform each other; drop --transductive=false.")
 
 

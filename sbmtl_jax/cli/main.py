@@ -19,9 +19,17 @@ FAILED, BAD_INPUT = 1, 2
 
 
 def _usage() -> str:
-    lines = [f"  {name:10}{(module.__doc__ or '').splitlines()[0]}" for name, module in COMMANDS.items()]
+    lines = [
+        f"  {name:10}{(module.__doc__ or '').splitlines()[0]}" for name, module in COMMANDS.items()
+    ]
     return "\n".join(
-        ["usage: sbmtl COMMAND [--flag=value ...]", "", *lines, "", "sbmtl COMMAND --help lists its flags."]
+        [
+            "usage: sbmtl COMMAND [--flag=value ...]",
+            "",
+            *lines,
+            "",
+            "sbmtl COMMAND --help lists its flags.",
+        ]
     )
 
 

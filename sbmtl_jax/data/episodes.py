@@ -85,7 +85,9 @@ class EpisodeSampler:
             support = [x[sides[groups[x]]][:shots] for x in shuffled]
             used = groups[np.concatenate(support)]
             spare = [x[~np.isin(groups[x], used)] for x in shuffled]
-            short = [len(s) < shots or len(q) < queries for s, q in zip(support, spare, strict=True)]
+            short = [
+                len(s) < shots or len(q) < queries for s, q in zip(support, spare, strict=True)
+            ]
             if not any(short):
                 return classes, support, spare
         raise InputError(

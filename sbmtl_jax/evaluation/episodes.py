@@ -130,7 +130,9 @@ class Evaluator:
         logits = {}
         for name, variant in self.variants.items():
             found = once(evidence, variant.sampler, self._scored_as(variant.pipeline))
-            found = found._replace(scores={b.name: found.scores[b.name] for b in variant.pipeline.branches})
+            found = found._replace(
+                scores={b.name: found.scores[b.name] for b in variant.pipeline.branches}
+            )
             if variant.grouping != "single":
                 pairs = zip(once(episodes, variant.sampler), indices, strict=True)
                 groups = [query_groups(e, variant.grouping, self.seed, i) for e, i in pairs]

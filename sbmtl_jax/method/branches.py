@@ -69,7 +69,9 @@ class FineTune(Branch):
             logits, _ = self.logits(state["params"], None, both, mask)
             return Scores(logits[: -len(maps)], logits[-len(maps) :])
         statistics = None if self.statistics == "queries" else state["statistics"]
-        return Scores(state["scores"], self.logits(state["params"], statistics, maps, query_mask)[0])
+        return Scores(
+            state["scores"], self.logits(state["params"], statistics, maps, query_mask)[0]
+        )
 
     def initial_params(self, weights: Weights, support: Support) -> dict:
         (encoder,) = self.encoders
@@ -80,7 +82,10 @@ class FineTune(Branch):
         else:
             kernel = jnp.zeros((encoder.net.features, ways), dtype)
             classifier = {"kernel": kernel, "bias": jnp.zeros(ways, dtype)}
-        return {"blocks": lax.stop_gradient(blocks) if encoder.frozen else blocks, "classifier": classifier}
+        return {
+            "blocks": lax.stop_gradient(blocks) if encoder.frozen else blocks,
+            "classifier": classifier,
+        }
 
     def logits(
         self, params: dict, statistics: Any | None, maps: Array, mask: Array | None = None

@@ -27,7 +27,9 @@ def windows(x: Array, size: int, stride: int, fill: float = 0.0) -> list[Array]:
     margin = (size // 2, size // 2)
     x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)), constant_values=fill)
     return [
-        lax.slice(x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, stride, stride, 1))
+        lax.slice(
+            x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, stride, stride, 1)
+        )
         for i in range(size)
         for j in range(size)
     ]

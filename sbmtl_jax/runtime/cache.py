@@ -101,11 +101,15 @@ class Embedder:
         self._memory: dict[tuple, Row] = {}
         self._free_bytes = memory_bytes
         self._lock = threading.Lock()
-        self._variables = {e.name: model.weights["encoders"][e.name] for e in self.pipeline.encoders}
+        self._variables = {
+            e.name: model.weights["encoders"][e.name] for e in self.pipeline.encoders
+        }
         self._on_device: dict[str, dict] = {}
         self._prefixes = {e.name: self._prefix(e) for e in self.pipeline.encoders}
 
-    def __call__(self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray]) -> Embedding:
+    def __call__(
+        self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray]
+    ) -> Embedding:
         """`load` returns the frames at the given positions; it is asked only for cache misses."""
         rows = {
             e.name: [self._recall(e.name, digest) for digest in digests]

@@ -97,9 +97,11 @@ def replicate(tree: Any, local: bool = True) -> Any:
     """Copies a tree to every device of this process, or of all processes."""
     sharding = NamedSharding(_mesh(local), _EVERYWHERE)
     return jax.tree.map(
-        lambda x: x
-        if getattr(x, "sharding", None) == sharding
-        else jax.make_array_from_process_local_data(sharding, np.asarray(x)),
+        lambda x: (
+            x
+            if getattr(x, "sharding", None) == sharding
+            else jax.make_array_from_process_local_data(sharding, np.asarray(x))
+        ),
         tree,
     )
 

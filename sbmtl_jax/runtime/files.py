@@ -64,7 +64,9 @@ def exclusively(lock: Path, out: Path) -> Iterator[None]:
     try:
         held = filelock.FileLock(lock).acquire(blocking=False)
     except filelock.Timeout:
-        raise InputError(f"Another run is writing to {out}; wait, or choose another --out.") from None
+        raise InputError(
+            f"Another run is writing to {out}; wait, or choose another --out."
+        ) from None
     with held:
         yield
 

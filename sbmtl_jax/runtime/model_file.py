@@ -65,7 +65,12 @@ def weights_fingerprint(tree: dict) -> str:
 
 def write_file(path: Path, kind: str, header: dict, tree: dict) -> None:
     tensors = _flatten(tree)
-    header = {"kind": kind, "version": FORMAT_VERSION, "checksum": weights_fingerprint(tree), **header}
+    header = {
+        "kind": kind,
+        "version": FORMAT_VERSION,
+        "checksum": weights_fingerprint(tree),
+        **header,
+    }
     with replacing(path) as temporary:
         temporary.touch()
         permissions = temporary.stat().st_mode  # safetensors would make the file private.

@@ -17,7 +17,10 @@ def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
     """Yields a function to call with each amount of work finished."""
     console = rich.console.Console(stderr=True)
     if console.is_terminal:
-        columns = (*rich.progress.Progress.get_default_columns(), rich.progress.MofNCompleteColumn())
+        columns = (
+            *rich.progress.Progress.get_default_columns(),
+            rich.progress.MofNCompleteColumn(),
+        )
         with rich.progress.Progress(
             *columns, console=console, transient=True, redirect_stdout=False
         ) as bar:
@@ -33,7 +36,9 @@ def progress(task: str, total: int, done: int = 0) -> Iterator[Callable[[int], N
         count += amount
         now = time.monotonic()
         if now - last_line > _SECONDS_BETWEEN_LINES and count > done:
-            left = datetime.timedelta(seconds=round((now - start) * (total - count) / (count - done)))
+            left = datetime.timedelta(
+                seconds=round((now - start) * (total - count) / (count - done))
+            )
             print(f"{task}: {count}/{total}, {left} left", file=sys.stderr, flush=True)
             last_line = now
 

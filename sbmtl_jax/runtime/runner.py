@@ -83,7 +83,9 @@ class Runner:
         """Returns the support set's embedding, the queries', and the trunks' statistics."""
         if self._embedder:
             return self._embed_cached(tasks, "support"), self._embed_cached(tasks, "queries"), None
-        pipeline = dataclasses.replace(self.pipeline, statistics=statistics or self.pipeline.statistics)
+        pipeline = dataclasses.replace(
+            self.pipeline, statistics=statistics or self.pipeline.statistics
+        )
         function = devices.over_episodes(steps.embed_episode, (pipeline,), self.precision)
         return function(self.weights, self._load(tasks, "support"), self._load(tasks, "queries"))
 

@@ -179,8 +179,12 @@ def run_stage(stage: Stage, config: TrainConfig, out: Path) -> Weights:
     with Checkpoints(out / "checkpoints" / stage.name) as checkpoints, _catch_sigterm() as sigterm:
         start, trainer.state = checkpoints.restore(trainer.state)
         log = _Log(out / "metrics.jsonl", stage.name, start)
-        validations = {-(-stage.steps * (i + 1) // config.validations) for i in range(config.validations)}
-        batches = map_ahead(trainer.load, range(start, stage.steps), 1 if devices.on_cpu() else DECODERS)
+        validations = {
+            -(-stage.steps * (i + 1) // config.validations) for i in range(config.validations)
+        }
+        batches = map_ahead(
+            trainer.load, range(start, stage.steps), 1 if devices.on_cpu() else DECODERS
+        )
         saved_at = time.monotonic()
         with progress(f"{stage.name} training", stage.steps, start) as advance:
             for step, rounds in enumerate(batches, start + 1):

@@ -45,7 +45,9 @@ def supervised_loss(encoder: Encoder, size: int, weights: Weights, batch: tuple)
     return *cross_entropy(logits, labels), {encoder.name: statistics}
 
 
-def query_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode, key: Array) -> Outcome:
+def query_loss(
+    pipeline: Pipeline, weights: Weights, episode: TrainingEpisode, key: Array
+) -> Outcome:
     """Algorithm 1's outer loss: adapt to the support set, then classify the queries."""
     support, queries, statistics = steps.embed_episode(
         pipeline, weights, episode.support, episode.queries

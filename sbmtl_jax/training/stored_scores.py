@@ -28,7 +28,9 @@ def stored_scores(runner: Runner, tasks: list[Task], folder: Path) -> list[dict[
         if not path.exists():
             batch = [tasks[index]] * jax.local_device_count()
             embedded = runner.embed(batch)
-            scores = runner.score(runner.pipeline, runner.adapt(batch, embedded), embedded[1]).scores
+            scores = runner.score(
+                runner.pipeline, runner.adapt(batch, embedded), embedded[1]
+            ).scores
             first = jax.tree.map(lambda x: x[0], jax.device_get(scores))
             model_file.write_file(path, "scores", {}, {n: _as_dict(s) for n, s in first.items()})
         return {n: _from_dict(s) for n, s in model_file.read_file(path, "scores")[1].items()}
@@ -47,7 +49,9 @@ def _as_dict(scores: Scores) -> dict:
 
 
 def _from_dict(tree: dict) -> Scores:
-    return Scores(tree["support"], tree["queries"], Graph(**tree["graph"]) if "graph" in tree else None)
+    return Scores(
+        tree["support"], tree["queries"], Graph(**tree["graph"]) if "graph" in tree else None
+    )
 
 
 def head_stage(run: Run, weights: Weights, folder: Path) -> Stage:
@@ -58,7 +62,9 @@ def head_stage(run: Run, weights: Weights, folder: Path) -> Stage:
     episodes = [sampler(index) for index in range(config.head_episodes)]
     tasks = [make_task(episode, seed, index) for index, episode in enumerate(episodes)]
     precision = devices.resolve_precision(config.precision)
-    stored = stored_scores(Runner(Model(pipeline, weights, {}), run.frames, precision), tasks, folder)
+    stored = stored_scores(
+        Runner(Model(pipeline, weights, {}), run.frames, precision), tasks, folder
+    )
 
     def draw(index: int) -> tuple[Evidence, np.ndarray]:
         rng = np.random.default_rng([seed, index, 2])

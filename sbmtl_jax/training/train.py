@@ -79,7 +79,11 @@ def train(
             trained = run_stage(stage, config, out)
             # Pre-training keeps its encoder, and drops the head that it was trained under.
             kept = trained if name in ("meta", "head") else {}
-            weights = {**weights, **kept, "encoders": {**weights["encoders"], **trained["encoders"]}}
+            weights = {
+                **weights,
+                **kept,
+                "encoders": {**weights["encoders"], **trained["encoders"]},
+            }
         record = {**identity, "stages": names, "pipeline": None}
         if start:
             record["earlier"] = start.training
@@ -106,7 +110,9 @@ def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) 
     possible = [*pretraining, "meta", *([] if isinstance(pipeline.head, SoftmaxSum) else ["head"])]
     for name in wanted:
         if name not in possible:
-            raise InputError(f"This model has no {name} stage; set --stages from {','.join(possible)}.")
+            raise InputError(
+                f"This model has no {name} stage; set --stages from {','.join(possible)}."
+            )
     recipes.check_head(pipeline, config.episode.ways, config.grouping)
     return wanted
 
