@@ -30,10 +30,10 @@ def run(values: FlagValues) -> None:
     flags.require(values, "data", "out")
     flags.refuse_idle_alpha(values)
 
-    from sbmtl_jax.data.sources import open_images
+    from sbmtl_jax.data.sources import open_images, validation_beside
 
     data = open_images(values.data, columns)
-    held_out = values.validation_data or _beside(Path(values.data))
+    held_out = values.validation_data or validation_beside(values.data)
     validation = open_images(held_out, columns) if held_out and config.validation_episodes else None
 
     from sbmtl_jax.runtime import devices, model_file
@@ -43,7 +43,3 @@ def run(values: FlagValues) -> None:
     model = model_file.load_model(values.model) if values.model else None
     train(config, data, values.out, validation, model)
     print(Path(values.out) / "model.safetensors")
-
-
-def _beside(data: Path) -> Path | None:
-    return path if data.stem == "train" and (path := data.with_stem("val")).exists() else None

@@ -19,7 +19,7 @@ _JUNK = {
     "system volume information",
     "thumbs.db",
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def find_images(path: str | os.PathLike) -> Iterator[Path]:
@@ -65,7 +65,7 @@ def portable(name: str) -> str:
 def _class_folders(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"There is no folder {root}; give a folder with one subfolder a class.")
-    children = list(_children(root))
+    children = list(entries(root))
     enclosing = _enclosing(root)
     folders = [child for child in children if child.is_dir() and child.resolve() not in enclosing]
     strays = [child for child in children if not child.is_dir() and _is_listed(child)]
@@ -75,7 +75,7 @@ def _class_folders(root: Path) -> list[Path]:
             "or give a label CSV."
         )
     # One folder named "train" among others is a class of vehicles.
-    splits = [folder for folder in folders if folder.name.lower() in _SPLITS]
+    splits = [folder for folder in folders if folder.name.lower() in SPLITS]
     if splits == folders or len(splits) >= max(2, len(folders) / 2):
         example = next((split for split in splits if "train" in split.name.lower()), splits[0])
         raise InputError(
@@ -88,7 +88,7 @@ def _class_folders(root: Path) -> list[Path]:
         more = f" (like {len(strays) - 1} more)" if len(strays) > 1 else ""
         raise InputError(f"{strays[0]} is in no class folder{more}; move it into one or remove it.")
     if len(folders) == 1:
-        nested = any(child.is_dir() for child in _children(folders[0]))
+        nested = any(child.is_dir() for child in entries(folders[0]))
         hint = f", or give {folders[0]} if its subfolders are the classes" if nested else ""
         raise InputError(
             f"{root} has only one class, {folders[0].name!r}; add a folder for another{hint}."
@@ -98,7 +98,7 @@ def _class_folders(root: Path) -> list[Path]:
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     """Enters each real folder once, so links can neither loop nor repeat a folder."""
-    for child in _children(folder):
+    for child in entries(folder):
         if child.is_dir():
             if (real := child.resolve()) not in seen:
                 seen.add(real)
@@ -113,11 +113,12 @@ def _enclosing(folder: Path) -> set[Path]:
     return {real, *real.parents}
 
 
-def _children(folder: Path) -> Iterator[Path]:
+def entries(folder: Path) -> Iterator[Path]:
+    """What a folder holds, in sorted order and without junk."""
     try:
         # Sorted as text: paths compare without case on Windows, and with it elsewhere.
-        with os.scandir(folder) as entries:
-            names = sorted((entry.name for entry in entries), key=lambda n: (portable(n), n))
+        with os.scandir(folder) as found:
+            names = sorted((entry.name for entry in found), key=lambda n: (portable(n), n))
     except OSError as error:
         raise InputError(
             f"Cannot open the folder {folder} ({error.strerror}); check its permissions."

@@ -1,8 +1,10 @@
 """Load any image a user brings as a square of 8-bit RGB."""
 
+import dataclasses
 import io
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,16 @@ from PIL import Image
 from sbmtl_jax.data import decoding
 from sbmtl_jax.errors import InputError
 
-ImageSource = str | os.PathLike | bytes | Image.Image | np.ndarray
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class StoredImage:
+    """An encoded image inside a larger file, which `read` fetches when it is wanted."""
+
+    name: str
+    read: Callable[[], bytes]
+
+
+ImageSource = str | os.PathLike | bytes | Image.Image | np.ndarray | StoredImage
 
 # A caller's Pillow image reads its file on first use, which two threads must not do at once.
 _FIRST_USE = threading.Lock()
@@ -29,8 +40,8 @@ class UnreadableImage(InputError):
         return f"Cannot read {self.name}: {self.reason}."
 
 
-def load_image(source: ImageSource, size: int, zoom: float = 1.0) -> np.ndarray:
-    """Resizes the whole frame to `int(size * zoom)` a side and returns its centre.
+def load_image(source: ImageSource, size: int) -> np.ndarray:
+    """Resizes the whole frame to `size` a side.
 
     Safe to call from many threads, and never changes `source`.
 
@@ -40,20 +51,23 @@ def load_image(source: ImageSource, size: int, zoom: float = 1.0) -> np.ndarray:
     Raises:
         UnreadableImage: if the source is missing, damaged, too large or in another format.
     """
-    if size < 1 or zoom < 1:
-        raise ValueError(f"size and zoom must be at least 1, not {size} and {zoom}")
-    side = int(size * zoom)
+    if size < 1:
+        raise ValueError(f"size must be at least 1, not {size}")
     try:
-        image = _opaque(_decode(source, least_side=2 * side))
+        image = _opaque(_decode(source, least_side=2 * size))
     except (ImportError, MemoryError):
         raise  # No fault of the image.
     except Exception as error:  # On damaged data, decoders raise nearly every type there is.
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-        raise UnreadableImage(name, _reason(source, error)) from error
+        raise UnreadableImage(_name(source), _reason(source, error)) from error
     gap = 3.0 if image.width * image.height > decoding.LARGE_PIXELS else None
-    image = image.resize((side, side), Image.Resampling.BICUBIC, reducing_gap=gap)
-    start = (side - size) // 2
-    return np.array(image.crop((start, start, start + size, start + size)).convert("RGB"))
+    image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=gap)
+    return np.array(image.convert("RGB"))
+
+
+def _name(source: ImageSource) -> str:
+    if isinstance(source, StoredImage):
+        return source.name
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
 
 
 def _decode(source: ImageSource, least_side: int) -> Image.Image:
@@ -65,6 +79,8 @@ def _decode(source: ImageSource, least_side: int) -> Image.Image:
             source.load()
             copy = source.copy()
         return decoding.from_pillow(copy)
+    if isinstance(source, StoredImage):
+        source = source.read()
     if isinstance(source, bytes):
         return decoding.from_file(io.BytesIO(source), "", least_side)
     if isinstance(source, str | os.PathLike):

@@ -30,21 +30,19 @@ def read_label_file(path: str | os.PathLike, columns: LabelColumns) -> ImageSet:
     image_column, label_column, group_column = _chosen_columns(table, columns)
     if image_column is None:
         image_column = _image_column(table, taken={label_column, group_column})
-    cells = _values(table, image_column, "image name")
+    cells = column_values(table, image_column, "image name")
     labels = _labels(table, label_column, taken={image_column, group_column})
     _check_labels(table, labels)
-    groups = None if group_column is None else _values(table, group_column, "group")
+    groups = None if group_column is None else column_values(table, group_column, "group")
 
-    root = Path(columns.image_folder or path.parent).expanduser().resolve()
-    if not root.is_dir():
-        raise InputError(f"--image_folder={columns.image_folder} is not a folder; check the path.")
+    root = image_root(columns, path.parent)
     index = ImageIndex(root)
     _check_header(table, table.header[image_column], index)
     images = _locate(table, cells, index)
     names = [relative_name(image, root) for image in images]
-    kept = _first_mentions(table, names, labels, "label")
+    kept = first_mentions(table, names, labels, "label")
     if groups:
-        _first_mentions(table, names, groups, "group")
+        first_mentions(table, names, groups, "group")
     # The order of class folders, so that both layouts of a set give the same episodes.
     kept.sort(key=lambda i: (labels[i], names[i].split("/")))
     indices, classes = number_values([labels[i] for i in kept])
@@ -57,12 +55,19 @@ def read_label_file(path: str | os.PathLike, columns: LabelColumns) -> ImageSet:
     )
 
 
+def image_root(columns: LabelColumns, default: Path) -> Path:
+    root = Path(columns.image_folder or default).expanduser().resolve()
+    if not root.is_dir():
+        raise InputError(f"--image_folder={columns.image_folder} is not a folder; check the path.")
+    return root
+
+
 def _chosen_columns(table: Table, columns: LabelColumns) -> list[int | None]:
     """The image, label and group columns, where a flag names them."""
     chosen: dict[str, int | None] = {}
     for flag in ("image_column", "label_column", "group_column"):
         name = getattr(columns, flag)
-        column = _named_column(table, flag, name) if name else None
+        column = named_column(table, flag, name) if name else None
         for other, taken in chosen.items():
             if column is not None and column == taken:
                 raise InputError(f"--{other} and --{flag} name the same column; change one.")
@@ -70,7 +75,7 @@ def _chosen_columns(table: Table, columns: LabelColumns) -> list[int | None]:
     return list(chosen.values())
 
 
-def _named_column(table: Table, flag: str, name: str) -> int:
+def named_column(table: Table, flag: str, name: str) -> int:
     found = _matching(table, {column_key(name)}, taken=set())
     if len(found) > 1:
         raise InputError(f"{table.path} has {len(found)} columns named {name!r}; rename one.")
@@ -97,7 +102,7 @@ def _image_column(table: Table, taken: set[int | None]) -> int:
 
 def _labels(table: Table, column: int | None, taken: set[int | None]) -> list[str]:
     if column is not None:
-        return _values(table, column, "label")
+        return column_values(table, column, "label")
     # Under a header, a column with no name is a spreadsheet's or a data frame's row numbers.
     named = any(table.header)
     others = [i for i, name in enumerate(table.header) if i not in taken and (name or not named)]
@@ -105,10 +110,10 @@ def _labels(table: Table, column: int | None, taken: set[int | None]) -> list[st
     known = _matching(table, _LABEL_KEYS, taken)
     found = known or others
     if len(found) == 1:
-        return _values(table, found[0], "label")
+        return column_values(table, found[0], "label")
     marks = [_mark(row.cells[i]) for row in table.rows for i in others]
     if named and not known and marks.count(None) < len(marks) / 2:
-        return [_one_hot_label(table, row, others) for row in table.rows]
+        return [one_hot_label(table, row, others) for row in table.rows]
     raise InputError(
         f"Cannot tell which column of {table.path} holds the labels; "
         f"set --label_column to {_choices(table, found)}."
@@ -123,7 +128,7 @@ def _mark(cell: str) -> bool | None:
         return {"": False, "false": False, "true": True}.get(cell.lower())
 
 
-def _one_hot_label(table: Table, row: Row, columns: list[int]) -> str:
+def one_hot_label(table: Table, row: Row, columns: list[int]) -> str:
     marked = []
     for i in columns:
         if (mark := _mark(row.cells[i])) is None:
@@ -191,7 +196,7 @@ def _locate(table: Table, cells: list[str], index: ImageIndex) -> list[Path]:
     return [found[0] for found in matches]
 
 
-def _first_mentions(table: Table, names: list[str], values: list[str], what: str) -> list[int]:
+def first_mentions(table: Table, names: list[str], values: list[str], what: str) -> list[int]:
     """The first row of each image. Its other rows must agree with that one."""
     firsts: dict[str, int] = {}
     for i, name in enumerate(names):
@@ -205,7 +210,7 @@ def _first_mentions(table: Table, names: list[str], values: list[str], what: str
     return list(firsts.values())
 
 
-def _values(table: Table, column: int, what: str) -> list[str]:
+def column_values(table: Table, column: int, what: str) -> list[str]:
     for row in table.rows:
         if not row.cells[column]:
             raise table.error(row, f"the {what} is blank; fill it in or remove the row")

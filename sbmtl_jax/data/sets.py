@@ -28,6 +28,9 @@ class ImageSet:
         classes: the class names, sorted.
         names: for messages and reports, each image's path from the set's root, with `/`.
         groups: int32 [N], equal for images that must stay together, such as one patient's.
+        augmentation: the test-time preset that suits these images, a key of `augment.PRESETS`.
+        benchmark: "miniimagenet", "eurosat", "cropdisease", "isic" or "chestx", if the classes
+            are that set's. The images may be only a part of it.
     """
 
     images: Sequence[ImageSource]
@@ -35,6 +38,8 @@ class ImageSet:
     classes: tuple[str, ...]
     names: Sequence[str]
     groups: np.ndarray | None = None
+    augmentation: str = "default"
+    benchmark: str | None = None
 
     def __len__(self) -> int:
         return len(self.images)

@@ -1,41 +1,119 @@
 """Turn the value of `--data` or `--support` into an `ImageSet`."""
 
 import dataclasses
+import logging
 import os
 from pathlib import Path
 
 import numpy as np
 
+from sbmtl_jax.data import benchmarks, tfds_sets
+from sbmtl_jax.data.benchmark_classes import MINIIMAGENET
+from sbmtl_jax.data.benchmark_labels import read_benchmark_labels
+from sbmtl_jax.data.downloads import find_download, subfolders, top_folder
 from sbmtl_jax.data.folders import read_class_folders
 from sbmtl_jax.data.formats import format_by_name
 from sbmtl_jax.data.label_files import read_label_file
+from sbmtl_jax.data.prepared import read_index
 from sbmtl_jax.data.sets import ImageSet, LabelColumns
 from sbmtl_jax.errors import InputError
 
+log = logging.getLogger(__name__)
+
 _NO_COLUMNS = LabelColumns()
-_CHOICES = "a folder of class folders, a label CSV or `digits`"
+_CHOICES = "a folder of class folders, a label CSV, a benchmark's download, tfds:NAME or `digits`"
 
 
 def open_images(spec: str | os.PathLike, columns: LabelColumns = _NO_COLUMNS) -> ImageSet:
-    """Opens class folders, a label CSV or `digits`. A folder of that name is `./digits`."""
+    """Opens class folders, a label CSV, a benchmark's download, a TFDS data set or `digits`.
+
+    A folder of that name is `./digits`. After a TFDS data set or miniImageNet's top folder,
+    `#SPLIT` chooses a split.
+    """
     if spec == "digits":
         _refuse_columns(spec, columns)
         return _digits()
     if spec == "":  # An unset shell variable, which `Path` would take for the current folder.
         raise InputError(f"The path to the labelled images is empty; give {_CHOICES}.")
-    path = Path(spec).expanduser()  # Shells leave the tilde in `--data=~/images` alone.
-    if path.is_dir():
+    path, split = _parse(spec)
+    if folder := tfds_sets.version_folder(path):
         _refuse_columns(spec, columns)
-        return read_class_folders(path)
+        return tfds_sets.read_tfds(folder, split)
     if not path.exists():
         raise InputError(f"There is no file or folder {path}; give {_CHOICES}.")
+    found = find_download(path) if path.is_dir() else None
+    if split:
+        found = _miniimagenet_split(found, split)
+        if found is None:
+            raise InputError(f"{path} has no split {split!r}; give that split's folder or CSV.")
+    if found and found != path:
+        log.info("Reading %s.", found)
+        path = found
+    if path.is_dir():
+        _refuse_columns(spec, columns)
+        return benchmarks.apply_rules(read_class_folders(path), split or "train")
+    _refuse_other_files(path)
+    if data := read_benchmark_labels(path, columns):
+        return data
+    if found and not columns.image_folder:
+        columns = dataclasses.replace(columns, image_folder=str(top_folder(path)))
+    return benchmarks.identify(read_label_file(path, columns))
+
+
+def validation_beside(spec: str | os.PathLike) -> str | Path | None:
+    """The held-out classes that belong with `spec`, as a value for `open_images`."""
+    if spec in ("digits", ""):
+        return None
+    path, split = _parse(spec)
+    if split not in (None, "train"):
+        return None
+    whole = os.fspath(spec).removesuffix("#train") if split else os.fspath(spec)
+    if folder := tfds_sets.version_folder(path):
+        if (index := read_index(folder)) and "val" in index.splits:
+            return f"{whole}#val"
+    elif path.is_dir():
+        found = find_download(path)
+        if held_out := _miniimagenet_split(found, "val"):
+            return f"{whole}#val" if held_out == found else held_out
+    return val if path.stem == "train" and (val := path.with_stem("val")).exists() else None
+
+
+def _parse(spec: str | os.PathLike) -> tuple[Path, str | None]:
+    """The place and the split that `spec` names. A `#` in a real path is no split."""
+    text = os.fspath(spec)
+    place, _, split = text.rpartition("#")
+    if isinstance(spec, str) and text.startswith("tfds:"):
+        name = (place or text).removeprefix("tfds:")
+        return tfds_sets.find_by_name(name), split if place else None
+    path = Path(text).expanduser()  # Shells leave the tilde in `--data=~/images` alone.
+    if place and not path.exists() and Path(place).expanduser().is_dir():
+        return Path(place).expanduser(), split
+    return path, None
+
+
+def _miniimagenet_split(found: Path | None, split: str) -> Path | None:
+    """Where a split is, given what `find_download` found. None unless that is miniImageNet."""
+    if found is None or split not in MINIIMAGENET:
+        return None
+    if found.is_dir():
+        classes = [folder.name for folder in subfolders(found)]
+        if benchmarks.is_whole_miniimagenet(classes):
+            return found
+        if benchmarks.recognise(classes) != "miniimagenet":
+            return None
+    if found.stem != "train":
+        return None
+    names = ("val", "validation", "valid") if split == "val" else (split,)
+    return next((path for name in names if (path := found.with_stem(name)).exists()), None)
+
+
+def _refuse_other_files(path: Path) -> None:
     if format_by_name(path.name):
         raise InputError(f"{path} is a single image; give {_CHOICES}.")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise InputError(f"{path} is an archive; unpack it first.")
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f'{path} is a workbook; save its sheet as "CSV UTF-8".')
-    return read_label_file(path, columns)
 
 
 def _refuse_columns(spec: str | os.PathLike, columns: LabelColumns) -> None:

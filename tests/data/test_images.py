@@ -43,12 +43,12 @@ def reason(source):
     return caught.value.reason
 
 
-def test_resizes_the_whole_frame_then_crops_its_centre():
+def test_resizes_the_whole_frame():
     wide = np.hstack([RGB, RGB[::-1]])
     expected = np.asarray(Image.fromarray(wide).resize((23, 23), Image.Resampling.BICUBIC))
-    result = load_image(wide, 20, zoom=1.15)
+    result = load_image(wide, 23)
     assert result.dtype == np.uint8
-    np.testing.assert_array_equal(result, expected[1:21, 1:21])
+    np.testing.assert_array_equal(result, expected)
 
 
 def test_every_kind_of_source_gives_the_same_pixels(tmp_path):

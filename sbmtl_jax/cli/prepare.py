@@ -1,0 +1,53 @@
+"""Resize a set of images once, into a TFDS data set.
+
+sbmtl prepare --data=downloads/chestx --out=prepared/chestx
+"""
+
+import logging
+from pathlib import Path
+
+from absl.flags import DEFINE_integer, FlagValues
+
+from sbmtl_jax.cli import flags
+from sbmtl_jax.data.sets import LabelColumns
+from sbmtl_jax.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def define(values: FlagValues) -> None:
+    flags.define_text(values, "data", "Give class folders, a label CSV or a benchmark's download.")
+    flags.define_text(values, "out", "Give a new folder for the data set; later it is a --data.")
+    DEFINE_integer(
+        "image_size",
+        224,
+        "In pixels. The shipped models read 224, and the paper's 257.",
+        flag_values=values,
+    )
+    flags.define(LabelColumns(), values)
+
+
+def run(values: FlagValues) -> None:
+    columns = flags.read(LabelColumns, values)
+    flags.require(values, "data", "out")
+    source, out = Path(values.data).expanduser(), Path(values.out).expanduser()
+    if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
+        raise InputError(
+            f"--out={out} is inside --data and would pass for a class; put it outside."
+        )
+
+    from sbmtl_jax.data.prepared import prepare
+    from sbmtl_jax.data.sources import open_images, validation_beside
+    from sbmtl_jax.runtime.progress import progress
+
+    splits = {"train": open_images(values.data, columns)}
+    # Training on the prepared set must validate on the same classes as training on --data.
+    if held_out := validation_beside(values.data):
+        try:
+            splits["val"] = open_images(held_out, columns)
+            log.info("Preparing %s too, as the split val.", held_out)
+        except InputError as error:
+            log.warning("Leaving out the held-out classes: %s", error)
+    with progress("Preparing", sum(map(len, splits.values()))) as advance:
+        prepare(splits, out, values.image_size, advance)
+    print(out)
