@@ -6,9 +6,10 @@ import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.reports import published
 
 RESULTS_FORMAT = 1
 METHOD_NAMES = {
@@ -24,6 +25,20 @@ _log = logging.getLogger(__name__)
 
 # A mean and the half-width of its 95% interval.
 Estimate = tuple[float, float]
+
+
+class Setting(NamedTuple):
+    """What runs must share for their accuracies to be compared."""
+
+    data: str
+    ways: int
+    shots: int
+    query_mix: str
+
+    def __str__(self) -> str:
+        ways = "" if self.ways == published.WAYS else f" {self.ways}-way"
+        mix = "" if self.query_mix == "balanced" else f", {self.query_mix} queries"
+        return f"{self.data}{ways} {self.shots}-shot{mix}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,13 +61,10 @@ class Run:
     augment: bool
     grouping: str
     reads_query_labels: bool
-    data: str
+    setting: Setting
     benchmark: str | None
     classes: int
     images: int
-    ways: int
-    shots: int
-    query_mix: str
     image_size: int
     encoder: str
     pretrained: bool
@@ -81,6 +93,9 @@ def run_name(results: dict) -> str:
         _GROUPING_NAMES.get(config["grouping"]),
         results["model"]["trained_on_label_groups"] and "trained on label groups",
         not config["transductive"] and "inductive",
+        config["queries"] != published.QUERIES and f"queries={config['queries']}",
+        config["inner_epochs"] is not None and f"inner_epochs={config['inner_epochs']}",
+        config["clean_copies"] != 1 and f"clean_copies={config['clean_copies']}",
     ]
     return ", ".join([name, *(text for text in qualifiers if text and text not in name)])
 
@@ -93,7 +108,7 @@ def _parse(source: Path, results: dict) -> Run:
             measures[psi] = (100 * float(results[psi]), 100 * float(results[f"{psi}_ci95"] or 0))
     accuracies = tuple(map(float, results["episode_accuracies"]))
     seconds, mix = results["seconds_per_episode"], str(config["query_mix"])
-    settings = ("seed", "queries", "inner_epochs", "clean_copies", "augmentation", "precision")
+    settings = ("seed", "augmentation", "precision")
     return Run(
         source=source,
         name=run_name(results),
@@ -109,13 +124,15 @@ def _parse(source: Path, results: dict) -> Run:
         augment=bool(config["augment"]),
         grouping=str(config["grouping"]),
         reads_query_labels=reads_query_labels(results),
-        data=str(data["name"]),
+        setting=Setting(
+            str(published.TARGETS.get(data["benchmark"], data["name"])),
+            int(config["ways"]),
+            int(config["shots"]),
+            f"dirichlet({config['dirichlet_alpha']:g})" if mix == "dirichlet" else mix,
+        ),
         benchmark=data["benchmark"],
         classes=len(data["classes"]),
         images=int(data["images"]),
-        ways=int(config["ways"]),
-        shots=int(config["shots"]),
-        query_mix=f"dirichlet({config['dirichlet_alpha']:g})" if mix == "dirichlet" else mix,
         image_size=int(config["image_size"]),
         encoder=" + ".join(dict.fromkeys(model["encoders"])),
         pretrained=bool(model["pretrained"]),
@@ -155,7 +172,7 @@ def _read(path: Path, expected: bool) -> Run | None:
 def find_runs(folders: Iterable[str | os.PathLike]) -> list[Run]:
     """Reads the results at any depth under `folders`, each file once. A file stands for itself."""
     runs: dict[Path, Run] = {}
-    for folder in map(Path, folders):
+    for folder in (Path(folder).expanduser() for folder in folders):
         if not folder.exists():
             raise InputError(f"There is no folder {folder}; give the --out of sbmtl evaluate.")
         paths = [folder] if folder.is_file() else sorted(folder.rglob("*.json"))
