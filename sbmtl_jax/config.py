@@ -6,6 +6,7 @@ from typing import Any
 
 from sbmtl_jax.errors import InputError
 
+RESULTS_FORMAT = 1
 SHIPPED_MODELS = ("base", "small", "fast")
 STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
@@ -34,6 +35,12 @@ class Settings:
                     raise InputError(f"--{field.name} has no {item!r}; use {', '.join(choices)}.")
                 if at_least is not None and not item >= at_least:
                     raise InputError(f"--{field.name} is {item}; it must be at least {at_least}.")
+
+
+def flat_settings(config: Any) -> dict:
+    """A configuration by its flag names."""
+    settings = dataclasses.asdict(config)
+    return {**settings.pop("episode"), **settings}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,6 +140,7 @@ class TrainConfig(_RunConfig):
     meta_steps: int = setting(20_000, "Steps of meta transfer-learning.", at_least=1)
     head_steps: int = setting(4000, "Steps on stored branch scores.", at_least=1)
     head_episodes: int = setting(400, "Episodes whose branch scores are stored.", at_least=1)
+    images_per_class: int | None = setting(None, "Train on only this many of each.", at_least=2)
     batch_size: int = setting(16, "Images in a supervised batch.", at_least=2)
     episodes_per_step: int = setting(1, "Episodes, or supervised batches, in a step.", at_least=1)
     learning_rate: float = setting(0.001, "Of the outer Adam.", at_least=0)

@@ -35,12 +35,12 @@ class Graph(NamedTuple):
     """How alike the images of an episode are, as the probe sees them.
 
     Attributes:
-        to_support: [Q, S] cosine similarities of queries and support images.
+        to_classes: [Q, W] cosine similarities of the queries and each class's mean.
         among_queries: [Q, Q] the same among the queries.
         covariance: [Q, Q] of the queries' scores, given the support set.
     """
 
-    to_support: Array
+    to_classes: Array
     among_queries: Array
     covariance: Array
 

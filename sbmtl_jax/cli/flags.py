@@ -15,6 +15,7 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
+LABELLED_IMAGES = "class folders, a label CSV, a benchmark's download, tfds:NAME or digits"
 _COLUMN_HELP = {
     "image_column": "In a label CSV, the column of file names.",
     "label_column": "In a label CSV, the column of classes.",

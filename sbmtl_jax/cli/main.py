@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from absl import flags
 
 from sbmtl_jax import __version__
-from sbmtl_jax.cli import prepare, report, train
+from sbmtl_jax.cli import evaluate, prepare, report, train
 from sbmtl_jax.cli.flags import help_text
 from sbmtl_jax.errors import Diverged, InputError, Stopped
 
 COMMANDS = {
+    "evaluate": evaluate,
     "train": train,
     "prepare": prepare,
     "report": report,

@@ -13,7 +13,7 @@ from sbmtl_jax.data.sets import LabelColumns
 
 
 def define(values: FlagValues) -> None:
-    flags.define_text(values, "data", "Give class folders, a label CSV or digits to train on.")
+    flags.define_text(values, "data", f"Give {flags.LABELLED_IMAGES} to train on.")
     flags.define_text(values, "out", "Give a folder for the model, checkpoints and metrics.")
     flags.define_text(
         values,

@@ -13,6 +13,7 @@ from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 
 _GROUP_SPLITS_TO_TRY = 200
+_EPISODES_KEPT = 2000
 
 
 class Episode(NamedTuple):
@@ -44,6 +45,7 @@ class EpisodeSampler:
 
     def __init__(self, data: ImageSet, config: EpisodeConfig, seed: int) -> None:
         self.data, self.config, self.seed = data, config, seed
+        self._drawn: dict[int, Episode] = {}
         self._members = [np.flatnonzero(data.labels == c) for c in range(len(data.classes))]
         if len(data.classes) < config.ways:
             raise InputError(
@@ -59,6 +61,14 @@ class EpisodeSampler:
             )
 
     def __call__(self, index: int) -> Episode:
+        if index in self._drawn:
+            return self._drawn[index]
+        episode = self._draw(index)
+        if len(self._drawn) < _EPISODES_KEPT:  # An evaluation asks for each several times.
+            self._drawn[index] = episode
+        return episode
+
+    def _draw(self, index: int) -> Episode:
         rng = np.random.default_rng([self.seed, index])
         classes, support, spare = self._split(rng)
         counts = self._query_counts(rng, np.array([len(images) for images in spare]))
@@ -92,7 +102,8 @@ class EpisodeSampler:
                 return classes, support, spare
         raise InputError(
             f"The class {self.data.classes[classes[short.index(True)]]!r} cannot give {shots} "
-            f"support images and {queries} queries from different groups; lower --shots or --queries."
+            f"support images and {queries} queries from different groups; lower --shots or "
+            "--queries."
         )
 
     def _query_counts(self, rng: np.random.Generator, available: np.ndarray) -> np.ndarray:
@@ -127,9 +138,9 @@ def query_groups(episode: Episode, grouping: str, seed: int, index: int) -> np.n
     return rng.permuted(order.reshape(len(episode.classes), -1).T, axis=1).astype(np.int32)
 
 
-def keep_classes(data: ImageSet, classes: np.ndarray) -> ImageSet:
-    """Returns the images of the given classes, which must be sorted."""
-    kept = np.flatnonzero(np.isin(data.labels, classes))
+def keep_classes(data: ImageSet, classes: np.ndarray, most: int | None = None) -> ImageSet:
+    """Returns the first `most` images of each of the given classes, which must be sorted."""
+    kept = np.sort(np.concatenate([np.flatnonzero(data.labels == c)[:most] for c in classes]))
     return dataclasses.replace(
         data,
         images=[data.images[i] for i in kept],

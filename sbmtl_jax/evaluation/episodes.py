@@ -75,6 +75,10 @@ class Evaluator:
     def episode(self, variant: str, index: int) -> Episode:
         return self._ordered(self.variants[variant].sampler, index)
 
+    def embed_images(self, indices: Sequence[int]) -> None:
+        """Computes ahead whatever none of these episodes changes."""
+        self.runner.embed_all(used_images((v.sampler for v in self.variants.values()), indices))
+
     def logits(self, indices: Sequence[int]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """Yields, on every process, each episode's index and each variant's logits [Q, W]."""
         processes, process = jax.process_count(), jax.process_index()

@@ -44,6 +44,11 @@ class Encoder(abc.ABC):
         """
 
     @property
+    def title(self) -> str:
+        """What results call it."""
+        return self.source or type(self).__name__
+
+    @property
     def view_sizes(self) -> tuple[int, ...]:
         return ()
 

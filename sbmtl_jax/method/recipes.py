@@ -3,22 +3,27 @@
 import dataclasses
 
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.anyway import AnyWayGNN
 from sbmtl_jax.method.branches import Features, FineTune, Prototypes
-from sbmtl_jax.method.encoders import ResNetEncoder
+from sbmtl_jax.method.encoders import ResNetEncoder, ResNetViews, ViTViews
 from sbmtl_jax.method.heads import ScoreGNN, SoftmaxSum
 from sbmtl_jax.method.inner_loop import InnerLoop
-from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.parts import Branch, Encoder
 from sbmtl_jax.method.pipeline import Pipeline
+from sbmtl_jax.method.probe import Probe
 from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.nets.vit import ViT
 
 BUILT_IN_PARTS = (
     *(Pipeline, InnerLoop, ResNet, ResNetEncoder),
     *(FineTune, Prototypes, Features, ScoreGNN, SoftmaxSum),
+    *(ViT, ResNetViews, ViTViews, Probe, AnyWayGNN),
 )
 
 # The paper's encoders A and B, named for their pre-training.
 EPISODIC, SUPERVISED = "episodic", "supervised"
 _PAPER_ZOOM = 1.15
+_SHIPPED_LOOP = InnerLoop("adam", 0.005, batch_size=16, epochs=8, max_steps=12)
 _BENCHMARK_LOOP = InnerLoop("benchmark", 0.01, batch_size=4, epochs=100, augmented_epochs=100)
 
 
@@ -37,6 +42,21 @@ def sbmtl(
         FineTune(name=SUPERVISED, encoders=(second,), loop=loop),
     )
     return Pipeline(branches, ScoreGNN(ways), image_size, _PAPER_ZOOM, "episode")
+
+
+def shipped(name: str, resnet: tuple[str, ResNet], vit: tuple[str, ViT] | None = None) -> Pipeline:
+    """`fast`, `small` or `base`, on pretrained encoders given as (source, architecture)."""
+    # `fast` has the same encoder as `small`, so that they share a cache.
+    first = ResNetViews(
+        name="resnet", source=resnet[0], net=resnet[1], adapted_blocks=1, frozen=True
+    )
+    probe = Probe(name="resnet_probe", encoders=(first,))
+    if vit:
+        second = ViTViews(name="vit", source=vit[0], net=vit[1], frozen=True)
+        probe = Probe(name="joint_probe", encoders=(first, second), last_view_share=(0.2, 0.92))
+    tuned = FineTune(name="tuned", encoders=(first,), loop=_SHIPPED_LOOP, statistics="support")
+    branches: tuple[Branch, ...] = (probe,) if name == "fast" else (probe, tuned)
+    return Pipeline(branches, AnyWayGNN())
 
 
 def whole(encoder: Encoder) -> Encoder:
@@ -76,6 +96,14 @@ def with_statistics(pipeline: Pipeline, statistics: str) -> Pipeline:
     """Sets what the trunks and the adapted blocks normalise with."""
     adapted = "support" if statistics == "stored" else statistics
     return dataclasses.replace(with_fine_tuning(pipeline, adapted), statistics=statistics)
+
+
+def with_dropped_views(pipeline: Pipeline) -> Pipeline:
+    branches = tuple(
+        dataclasses.replace(branch, drop_views=True) if isinstance(branch, Probe) else branch
+        for branch in pipeline.branches
+    )
+    return dataclasses.replace(pipeline, branches=branches)
 
 
 def inductive(pipeline: Pipeline) -> Pipeline:

@@ -3,22 +3,19 @@
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from sbmtl_jax.nets.layers import EPSILON
+from sbmtl_jax.nets.layers import moments, standardize
 
 
 class SetNorm(nn.Module):
-    """Normalises x [..., N, F] with the statistics of the rows that mask [..., N] keeps."""
+    """Normalises x [..., N, F] with the statistics of the rows that mask [N] keeps."""
 
     @nn.compact
     def __call__(self, x: Array, mask: Array) -> Array:
-        weights = (mask / mask.sum(axis=-1, keepdims=True)).astype(x.dtype)[..., None]
-        centred = x - (weights * x).sum(axis=-2, keepdims=True)
-        variance = (weights * jnp.square(centred)).sum(axis=-2, keepdims=True)
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return centred * (scale * lax.rsqrt(variance + EPSILON)) + bias
+        return standardize(x, *moments(x, mask), scale, bias)
 
 
 class EdgeScores(nn.Module):

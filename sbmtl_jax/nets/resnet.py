@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sbmtl_jax.nets.layers import SMALL_MAP, Norm, direct_conv, image_by_image, matrix_conv
+from sbmtl_jax.nets.layers import (
+    SMALL_MAP,
+    Norm,
+    direct_conv,
+    image_by_image,
+    masked_mean,
+    matrix_conv,
+    max_pool,
+)
 
 _kernel_init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
@@ -27,7 +35,10 @@ class ResNet:
 
     @property
     def features(self) -> int:
-        return self.width * 2 ** (len(self.depths) - 1) * (4 if self.bottleneck else 1)
+        return self.channels(-1)
+
+    def channels(self, block: int) -> int:
+        return self.width * 2 ** self.places[block][0] * (4 if self.bottleneck else 1)
 
     def block(self, index: int, adapted: bool) -> "Block":
         stage, position = self.places[index]
@@ -71,8 +82,8 @@ class Block(nn.Module):
 
 def _conv_and_pool(images: Array, kernel: Array) -> tuple[Array, Array, Array]:
     x = direct_conv(images, kernel, 2)
-    pooled = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
-    return pooled, x.mean(axis=(1, 2)), jnp.square(x).mean(axis=(1, 2))
+    rows = x.reshape(len(x), -1, x.shape[-1])
+    return max_pool(x), masked_mean(rows), masked_mean(jnp.square(rows))
 
 
 class Stem(nn.Module):
@@ -130,7 +141,7 @@ class Top(nn.Module):
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         for index in self.indices:
             x = self.net.block(index, adapted=True)(x, mask)
-        return x.mean(axis=(1, 2))
+        return masked_mean(x.reshape(len(x), -1, x.shape[-1]))
 
 
 def init_resnet(net: ResNet, key: Array) -> dict:

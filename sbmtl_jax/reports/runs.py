@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sbmtl_jax.config import RESULTS_FORMAT
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.reports import published
 
-RESULTS_FORMAT = 1
 METHOD_NAMES = {
     "protonet": "ProtoNet",
     "ft_last1": "FT Last1",

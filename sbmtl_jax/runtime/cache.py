@@ -77,10 +77,10 @@ class DiskCache:
                 path.unlink()
 
 
-def _disk_limit() -> int:
+def disk_cache() -> DiskCache:
     value = os.environ.get("SBMTL_CACHE_GB", _DEFAULT_GIGABYTES)
     try:
-        return max(0, int(float(value) * 1e9))
+        return DiskCache(cache_folder() / "features", max(0, int(float(value) * 1e9)))
     except (ValueError, OverflowError):
         raise InputError(f"SBMTL_CACHE_GB is {value!r}; set it to a number, or to 0.") from None
 
@@ -97,7 +97,7 @@ class Embedder:
         self.pipeline, self.precision = model.pipeline, precision
         # Always a full chunk, so that an image's output does not depend on how many came with it.
         self.chunk = 4 if devices.on_cpu() else 128
-        self._disk = DiskCache(cache_folder() / "features", _disk_limit())
+        self._disk = disk_cache()
         self._memory: dict[tuple, Row] = {}
         self._free_bytes = memory_bytes
         self._lock = threading.Lock()

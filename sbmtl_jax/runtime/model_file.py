@@ -13,6 +13,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 from sbmtl_jax.config import SHIPPED_MODELS
+from sbmtl_jax.data.episodes import fingerprint
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.method.recipes import BUILT_IN_PARTS
@@ -61,6 +62,10 @@ def weights_fingerprint(tree: dict) -> str:
         digest.update(f"{name}{x.shape}{x.dtype}".encode())
         digest.update(x.data)
     return digest.hexdigest()[:16]
+
+
+def model_fingerprint(model: Model) -> str:
+    return fingerprint(describe(model.pipeline), weights_fingerprint(model.weights))
 
 
 def write_file(path: Path, kind: str, header: dict, tree: dict) -> None:

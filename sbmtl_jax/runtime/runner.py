@@ -1,7 +1,7 @@
 """Takes batches of episodes through the pipeline's steps, on this process's devices."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from sbmtl_jax.method.branches import FineTune
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Support, Weights
 
 _EMBEDDINGS_IN_MEMORY = 2**30
@@ -71,13 +72,14 @@ class Runner:
         stored = model.pipeline.statistics == "stored"
         self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if stored else None
 
-    def embed_all(self, indices: Sequence[int], advance: Callable[[int], None]) -> None:
+    def embed_all(self, indices: Sequence[int]) -> None:
         """Fills the cache with whatever no episode changes."""
         if self._embedder:
             chunks = chunked(indices, 4 * self._embedder.chunk)
             counts = map_ahead(lambda c: self._cached(c) and len(c), chunks, devices.streams(2**27))
-            for count in counts:
-                advance(count)
+            with progress("embedding images", len(indices)) as advance:
+                for count in counts:
+                    advance(count)
 
     def embed(self, tasks: Sequence[Task], statistics: str | None = None) -> tuple:
         """Returns the support set's embedding, the queries', and the trunks' statistics."""

@@ -70,5 +70,12 @@ def episode_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode)
 def head_loss(head: Head, weights: Weights, example: tuple[Evidence, Array]) -> Outcome:
     """Of a head on stored branch scores."""
     evidence, labels = example
-    logits = steps.decide(head, weights["head"], evidence)
-    return *cross_entropy(logits, labels, evidence.query_mask), {}
+
+    def outcome(head: Head) -> tuple[Array, Array]:
+        logits = steps.decide(head, weights["head"], evidence)
+        return cross_entropy(logits, labels, evidence.query_mask)
+
+    loss, accuracy = outcome(head)
+    if head.fixed_ways is None:  # It will also be asked about queries one at a time.
+        loss += outcome(head.clone(transductive=False))[0]
+    return loss, accuracy, {}

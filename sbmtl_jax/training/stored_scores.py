@@ -1,72 +1,50 @@
 """The `head` stage: adapt to each episode once, store the branch scores, and train on those."""
 
+import dataclasses
 import functools
-from pathlib import Path
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
-from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
+from sbmtl_jax.data.episodes import EpisodeSampler, fingerprint, query_groups
 from sbmtl_jax.data.frames import map_ahead
 from sbmtl_jax.evaluation.episodes import make_task
 from sbmtl_jax.method import recipes
+from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.runtime import devices, model_file
+from sbmtl_jax.runtime.cache import disk_cache
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes
-from sbmtl_jax.training import losses
+from sbmtl_jax.training import losses, varied
 from sbmtl_jax.training.loop import Stage
 from sbmtl_jax.training.stages import Run
 from sbmtl_jax.types import Evidence, Graph, Scores, Weights
 
-
-def stored_scores(runner: Runner, tasks: list[Task], folder: Path) -> list[dict[str, Scores]]:
-    """Returns each task's branch scores, from `folder` where an earlier run left them."""
-
-    def one(index: int) -> dict[str, Scores]:
-        path = folder / f"{index}.safetensors"
-        if not path.exists():
-            batch = [tasks[index]] * jax.local_device_count()
-            embedded = runner.embed(batch)
-            scores = runner.score(
-                runner.pipeline, runner.adapt(batch, embedded), embedded[1]
-            ).scores
-            first = jax.tree.map(lambda x: x[0], jax.device_get(scores))
-            model_file.write_file(path, "scores", {}, {n: _as_dict(s) for n, s in first.items()})
-        return {n: _from_dict(s) for n, s in model_file.read_file(path, "scores")[1].items()}
-
-    size = episode_bytes(runner.pipeline, len(tasks[0].support), len(tasks[0].queries))
-    stored = []
-    with progress("storing branch scores", len(tasks)) as advance:
-        for scores in map_ahead(one, range(len(tasks)), devices.streams(size)):
-            stored.append(scores)
-            advance(1)
-    return stored
+Example = tuple[Evidence, np.ndarray]
 
 
-def _as_dict(scores: Scores) -> dict:
-    return {**scores._asdict(), "graph": scores.graph._asdict() if scores.graph else {}}
-
-
-def _from_dict(tree: dict) -> Scores:
-    return Scores(
-        tree["support"], tree["queries"], Graph(**tree["graph"]) if "graph" in tree else None
-    )
-
-
-def head_stage(run: Run, weights: Weights, folder: Path) -> Stage:
-    config, pipeline, seed = run.config, run.pipeline, run.seed("head")
+def head_stage(run: Run, weights: Weights) -> Stage:
+    config, pipeline = run.config, run.pipeline
     if config.inner_epochs is not None:
         pipeline = recipes.with_fine_tuning(pipeline, epochs=config.inner_epochs)
+    model = Model(pipeline, weights, {})
+    draw = (_fixed_examples if pipeline.head.fixed_ways else _varied_examples)(run, model)
+    loss = functools.partial(losses.head_loss, pipeline.head)
+    size = episode_bytes(pipeline, config.episode.ways * config.episode.shots, 0)
+    validate = run.validator(pipeline)
+    return Stage("head", config.head_steps, weights, ("head",), draw, loss, validate, size)
+
+
+def _fixed_examples(run: Run, model: Model) -> Callable[[int], Example]:
+    config, seed = run.config, run.seed("head")
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
     episodes = [sampler(index) for index in range(config.head_episodes)]
     tasks = [make_task(episode, seed, index) for index, episode in enumerate(episodes)]
-    precision = devices.resolve_precision(config.precision)
-    stored = stored_scores(
-        Runner(Model(pipeline, weights, {}), run.frames, precision), tasks, folder
-    )
+    stored = stored_scores(run, model, tasks)
 
-    def draw(index: int) -> tuple[Evidence, np.ndarray]:
+    def draw(index: int) -> Example:
         rng = np.random.default_rng([seed, index, 2])
         chosen = rng.integers(len(episodes))
         # Renaming the classes makes many episodes of one.
@@ -80,7 +58,73 @@ def head_stage(run: Run, weights: Weights, folder: Path) -> Stage:
         arrays = (scores, tasks[chosen].targets[:, order], np.ones(len(labels), bool), groups)
         return Evidence._make(arrays), labels
 
-    loss = functools.partial(losses.head_loss, pipeline.head)
-    size = episode_bytes(pipeline, len(tasks[0].support), 0)
-    validate = run.validator(pipeline)
-    return Stage("head", config.head_steps, weights, ("head",), draw, loss, validate, size)
+    return draw
+
+
+def _varied_examples(run: Run, model: Model) -> Callable[[int], Example]:
+    config, seed = run.config, run.seed("head")
+    pools = [
+        varied.draw_pool(run.frames.data, config.episode, seed, index)
+        for index in range(config.head_episodes)
+    ]
+    harder = model._replace(pipeline=recipes.with_dropped_views(model.pipeline))
+    stored = stored_scores(run, harder, [pool.task for pool in pools])
+    rows = max(len(pool.task.targets) for pool in pools)
+
+    def draw(index: int) -> Example:
+        rng = np.random.default_rng([seed, index, 2])
+        chosen = rng.integers(len(pools))
+        return varied.draw_example(pools[chosen], stored[chosen], rows, rng)
+
+    return draw
+
+
+def stored_scores(run: Run, model: Model, tasks: list[Task]) -> list[dict[str, Scores]]:
+    """Returns each task's branch scores. Runs that share a branch share them, through the cache."""
+    precision = devices.resolve_precision(run.config.precision)
+    by_branch = {
+        branch.name: _branch_scores(run, model, branch, tasks, precision)
+        for branch in model.pipeline.branches
+    }
+    return [{name: scores[i] for name, scores in by_branch.items()} for i in range(len(tasks))]
+
+
+def _branch_scores(
+    run: Run, model: Model, branch: Branch, tasks: list[Task], precision: str
+) -> list[Scores]:
+    pipeline = dataclasses.replace(model.pipeline, branches=(branch,))
+    weights = {
+        "encoders": {e.name: model.weights["encoders"][e.name] for e in branch.encoders},
+        "branches": {branch.name: model.weights.get("branches", {}).get(branch.name, {})},
+    }
+    runner = Runner(Model(pipeline, weights, {}), run.frames, precision)
+    settings = {**model_file.describe(pipeline), "head": None}
+    prefix = fingerprint(
+        settings, model_file.weights_fingerprint(weights), precision, jax.default_backend()
+    )
+    cache = disk_cache()
+
+    def one(task: Task) -> Scores:
+        pixels = [run.frames.digests[i].hex() for i in (*task.support, *task.queries)]
+        key = fingerprint(prefix, pixels, task.targets, task.key)
+        if (row := cache.get(key)) is None:
+            batch = [task] * jax.local_device_count()
+            embedded = runner.embed(batch)
+            evidence = runner.score(pipeline, runner.adapt(batch, embedded), embedded[1])
+            scores = jax.tree.map(lambda x: np.asarray(x)[0], evidence.scores[branch.name])
+            row = {"support": scores.support, "queries": scores.queries}
+            row |= scores.graph._asdict() if scores.graph else {}
+            cache.put(key, row)
+        support, queries = row.pop("support"), row.pop("queries")
+        return Scores._make(
+            (support, queries, Graph._make(row[f] for f in Graph._fields) if row else None)
+        )
+
+    runner.embed_all(sorted({int(i) for task in tasks for i in (*task.support, *task.queries)}))
+    size = episode_bytes(pipeline, max(len(task.support) for task in tasks), len(tasks[0].queries))
+    stored = []
+    with progress(f"storing the scores of {branch.name}", len(tasks)) as advance:
+        for scores in map_ahead(one, tasks, devices.streams(size)):
+            stored.append(scores)
+            advance(1)
+    return stored

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig
+from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint, keep_classes
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sets import ImageSet
@@ -18,6 +18,7 @@ from sbmtl_jax.method.inner_loop import InnerLoop
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets import hub
 from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.nets.vit import ViT
 from sbmtl_jax.runtime import devices, files, model_file
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.training import stages
@@ -26,14 +27,28 @@ from sbmtl_jax.training.stored_scores import head_stage
 
 # These change how a run is carried out or watched, not what it computes.
 _NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations")
+_PRETRAINED = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 
 
 def make_pipeline(config: TrainConfig) -> Pipeline:
     size, net = config.image_size or 224, ResNet(tuple(config.depths), config.width)
+    if config.method in SHIPPED_MODELS:
+        return dataclasses.replace(_shipped(config), image_size=size)
     if config.method == "protonet":
         return recipes.protonet(ResNetEncoder(name="protonet", net=net), size)
     loop = InnerLoop(config.inner_optimizer, config.inner_learning_rate)
     return recipes.sbmtl(net, config.adapted_blocks, config.episode.ways, size, loop)
+
+
+def _shipped(config: TrainConfig) -> Pipeline:
+    usual = _PRETRAINED if config.method == "base" else _PRETRAINED[:1]
+    sources = config.encoders or usual
+    nets: list = [hub.read_architecture(source) for source in sources]
+    if [type(net) for net in nets] != [ResNet, ViT][: len(usual)]:
+        raise InputError(
+            f"--method={config.method} needs encoders like --encoders={','.join(usual)}."
+        )
+    return recipes.shipped(config.method, *zip(sources, nets, strict=True))
 
 
 def train(
@@ -72,11 +87,7 @@ def train(
         if devices.is_first_process():
             files.write_json(out / "stages.json", names)
         for name in names:
-            if name == "head":
-                stage = head_stage(run, weights, out / "scores")
-            else:
-                stage = _IMAGE_STAGES[name](run, weights)
-            trained = run_stage(stage, config, out)
+            trained = run_stage(_STAGES[name](run, weights), config, out)
             # Pre-training keeps its encoder, and drops the head that it was trained under.
             kept = trained if name in ("meta", "head") else {}
             weights = {
@@ -94,10 +105,11 @@ def train(
     return result
 
 
-_IMAGE_STAGES = {
+_STAGES = {
     "supervised": stages.supervised_stage,
     "episodic": stages.episodic_stage,
     "meta": stages.meta_stage,
+    "head": head_stage,
 }
 
 
@@ -135,6 +147,8 @@ def _split(
 ) -> tuple[ImageSet, ImageSet | None]:
     """Returns the training and validation sets, once each is known to fill an episode."""
     ways, count = config.episode.ways, len(data.classes)
+    if config.images_per_class:
+        data = keep_classes(data, np.arange(count), config.images_per_class)
     EpisodeSampler(data, config.episode, config.seed)
     if not config.validation_episodes:
         return data, None
@@ -163,11 +177,9 @@ def _identity(
     data: ImageSet,
     validation: ImageSet | None,
 ) -> dict:
-    settings = dataclasses.asdict(config)
-    episode = settings.pop("episode")
+    settings = flat_settings(config)
     return {
         "command": "train",
-        **episode,
         **{name: value for name, value in settings.items() if name not in _NOT_IDENTITY},
         "pipeline": fingerprint(model_file.describe(pipeline)),
         "model": start and model_file.weights_fingerprint(start.weights),

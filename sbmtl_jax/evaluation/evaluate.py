@@ -1,0 +1,206 @@
+"""`sbmtl evaluate` as a function: checks the inputs, then runs and records each episode."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from sbmtl_jax.config import EvaluateConfig, flat_settings
+from sbmtl_jax.data.augment import PRESETS
+from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint
+from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.errors import Diverged, InputError
+from sbmtl_jax.evaluation.episodes import Evaluator, Variant, used_images
+from sbmtl_jax.evaluation.results import describe_setup, summarize
+from sbmtl_jax.method import recipes
+from sbmtl_jax.method.branches import FineTune
+from sbmtl_jax.method.parts import Branch
+from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.runtime import devices, files, model_file
+from sbmtl_jax.runtime.progress import progress
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A model under one configuration, and the folder for its results.
+
+    Attributes:
+        model_name, data_name, label: for the results, which are otherwise known by fingerprints.
+    """
+
+    config: EvaluateConfig
+    model: Model
+    out: Path
+    model_name: str = "model"
+    data_name: str = "data"
+    label: str | None = None
+
+
+def configure(model: Model, config: EvaluateConfig) -> Pipeline:
+    """The pipeline that `config` asks of a model. Refuses what the model cannot do."""
+    pipeline = recipes.as_method(model.pipeline, config.method) if config.method else model.pipeline
+    pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
+    loop = {"clean_copies": config.clean_copies} if config.clean_copies > 1 else {}
+    if config.inner_epochs is not None:
+        loop |= {"epochs": config.inner_epochs, "augmented_epochs": config.inner_epochs}
+    if not any(isinstance(branch, FineTune) for branch in pipeline.branches):
+        if loop or (config.augment and config.method != "protonet"):
+            flag = (
+                "augment"
+                if config.augment
+                else "inner_epochs"
+                if "epochs" in loop
+                else "clean_copies"
+            )
+            raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
+    pipeline = recipes.with_fine_tuning(pipeline, **loop)  # type: ignore[arg-type]
+    recipes.check_head(pipeline, config.episode.ways, config.grouping)
+    return pipeline if config.transductive else recipes.inductive(pipeline)
+
+
+def evaluate(config: EvaluateConfig, data: ImageSet, model: Model, out: str | Path) -> dict:
+    """Evaluates a model, resuming whatever of this run `out` holds. Returns `results.json`."""
+    return evaluate_together(data, [Evaluation(config, model, Path(out))])[0]
+
+
+def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list[dict]:
+    """Runs evaluations that share their support sets and adapt each branch only once.
+
+    They may differ in their branches, their head, their queries and how those are scored, and must
+    hold the very same weights but for the head's. Of several processes, the first returns results.
+    """
+    config, owner = evaluations[0].config, devices.is_first_process()
+    samplers = {
+        e.config.episode: EpisodeSampler(data, e.config.episode, config.seed) for e in evaluations
+    }
+    jobs = [_Job(e, samplers[e.config.episode]) for e in evaluations]
+    model = _shared_model(evaluations, [job.variant.pipeline for job in jobs])
+    for job in jobs:
+        files.check_run_folder(job.out, job.identity)
+
+    frames = Frames(data, model.pipeline.frame_size)
+    used = {
+        sampler: used_images([sampler], range(config.episodes)) for sampler in samplers.values()
+    }
+    everything = sorted(set().union(*used.values()))
+    with progress("checking images", len(everything)) as advance:
+        frames.check(everything, advance)
+    evaluator = Evaluator(
+        model,
+        frames,
+        {str(job.out): job.variant for job in jobs},
+        config.seed,
+        devices.resolve_precision(config.precision),
+        PRESETS[config.augmentation or data.augmentation] if config.augment else None,
+        config.episodes_at_once,
+    )
+    with contextlib.ExitStack() as held:
+        for job in jobs:
+            pixels = fingerprint([frames.digests[i].hex() for i in used[job.variant.sampler]])
+            held.enter_context(files.run_folder(job.out, {**job.identity, "pixels": pixels}, owner))
+        _run(evaluator, [job.log for job in jobs], config.episodes)
+        return [job.finish(evaluator) for job in jobs if owner]
+
+
+class _Job:
+    def __init__(self, evaluation: Evaluation, sampler: EpisodeSampler) -> None:
+        config = evaluation.config
+        self.evaluation, self.out, self.data = evaluation, evaluation.out, sampler.data
+        self.log = self.out / "episodes.jsonl"
+        self.model = evaluation.model._replace(pipeline=configure(evaluation.model, config))
+        head = self.model.weights.get("head", {})
+        self.variant = Variant(self.model.pipeline, head, sampler, config.grouping)
+        self.settings = {
+            **flat_settings(config),
+            "image_size": self.model.pipeline.image_size,
+            "precision": devices.resolve_precision(config.precision),
+        }
+        del self.settings["episodes_at_once"]
+        self.fingerprints = {
+            "data": data_fingerprint(self.data),
+            "model": model_file.model_fingerprint(self.model),
+        }
+        self.identity = {"command": "evaluate", **self.settings, **self.fingerprints}
+
+    def finish(self, evaluator: Evaluator) -> dict:
+        evaluation, indices = self.evaluation, range(self.evaluation.config.episodes)
+        episodes = [evaluator.episode(str(self.out), index) for index in indices]
+        drawn = fingerprint(self.fingerprints["data"], list(map(self.variant.sampler, indices)))
+        results = {
+            **summarize(self.data, episodes, files.read_lines(self.log)),
+            "reads_query_labels": evaluation.config.grouping == "by_label",
+            "label": evaluation.label,
+            "config": {
+                "data": evaluation.data_name,
+                "model": evaluation.model_name,
+                **self.settings,
+            },
+            "fingerprints": {**self.fingerprints, "episodes": drawn},
+            **describe_setup(self.model, self.data, evaluation.data_name),
+        }
+        files.write_json(self.out / "results.json", results)
+        return results
+
+
+def _run(evaluator: Evaluator, logs: list[Path], episodes: int) -> None:
+    """Appends a line to each variant's log for each episode that any of them lacks."""
+    owner = devices.is_first_process()
+    kept = [files.read_lines(log) if owner else [] for log in logs]
+    start = int(devices.gather(np.array(min(map(len, kept))))[0])
+    if start == episodes:
+        return
+    if owner:
+        for log, lines in zip(logs, kept, strict=True):
+            files.write_lines(log, lines)
+    evaluator.embed_images(range(start, episodes))
+
+    def clock() -> float:
+        return time.perf_counter() - devices.Compiled.seconds
+
+    last = clock()
+    with progress("episodes", episodes, start) as advance:
+        for index, logits in evaluator.logits(range(start, episodes)):
+            before, last = last, clock()
+            # Variants that share their work have no time of their own.
+            seconds = round(last - before, 6) if len(logs) == 1 else None
+            for log, lines, x in zip(logs, kept, logits.values(), strict=True):
+                if not np.isfinite(x).all():
+                    raise Diverged(f"The scores of episode {index} are NaN; check the model.")
+                confidence = 1 / np.exp(x - x.max(axis=1, keepdims=True)).sum(axis=1, dtype=float)
+                line = {
+                    "predicted": x.argmax(axis=1).tolist(),
+                    "confidence": confidence.round(4).tolist(),
+                }
+                if owner and index >= len(lines):
+                    files.append_lines(log, [{"episode": index, **line, "seconds": seconds}])
+            advance(1)
+
+
+def _shared_model(evaluations: Sequence[Evaluation], pipelines: Sequence[Pipeline]) -> Model:
+    """The first evaluation's weights under the branches of all."""
+    first = evaluations[0]
+    branches: dict[str, Branch] = {}
+
+    def adaptation(evaluation: Evaluation, pipeline: Pipeline) -> tuple:
+        config = evaluation.config
+        return (
+            *(config.episode.ways, config.episode.shots, config.seed, config.episodes),
+            *(config.augment, config.augmentation, config.precision),
+            *(pipeline.frame_size, pipeline.statistics),
+            *(id(evaluation.model.weights.get(part)) for part in ("encoders", "branches")),
+        )
+
+    # Scoring queries under their own statistics adapts as under the support set's.
+    pipelines = [
+        recipes.with_statistics(p, "support") if p.statistics == "queries" else p for p in pipelines
+    ]
+    for evaluation, pipeline in zip(evaluations, pipelines, strict=True):
+        clash = any(branches.setdefault(b.name, b) != b for b in pipeline.branches)
+        if clash or adaptation(evaluation, pipeline) != adaptation(first, pipelines[0]):
+            raise ValueError(f"{evaluation.out} cannot share an adaptation with {first.out}")
+    pipeline = dataclasses.replace(pipelines[0], branches=tuple(branches.values()))
+    return first.model._replace(pipeline=pipeline)

@@ -1,0 +1,92 @@
+"""Episodes as varied as users' folders, for a head that takes any number of classes.
+
+A pool is a support set and many queries, scored once. An example is one mix of its queries.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sbmtl_jax.config import EpisodeConfig
+from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.runtime.runner import Task, episode_key
+from sbmtl_jax.types import Evidence, Graph, Scores
+
+_POOL_QUERIES, _EXAMPLE_QUERIES, _MOST_SUPPORT = 160, 80, 128
+_SHOTS = (1, 1, 1, 1, 2, 3, 5, 5, 5, 10, 20, 50)
+
+
+class Pool(NamedTuple):
+    """A padded task, and the label of each query that is not padding."""
+
+    task: Task
+    labels: np.ndarray
+
+
+def draw_pool(data: ImageSet, most: EpisodeConfig, seed: int, index: int) -> Pool:
+    """Has up to `most.ways` classes, with up to `most.shots` shots each."""
+    rng = np.random.default_rng([seed, index])
+    ways = min(most.ways, 5) if rng.random() < 0.5 else rng.integers(2, most.ways + 1)
+    shots = np.full(ways, min(rng.choice(_SHOTS), most.shots, max(1, _MOST_SUPPORT // ways)))
+    if rng.random() < 0.2:
+        shots = rng.integers(1, shots + 1)
+    members = _draw_classes(data, ways, rng)
+    support = np.concatenate([images[:n] for images, n in zip(members, shots, strict=True)])
+    # The first class gets more, so that an example can be all of one class.
+    wanted = [_POOL_QUERIES // 3, *[2 * _POOL_QUERIES // 3 // (ways - 1)] * (ways - 1)]
+    queries = [images[n : n + w] for images, n, w in zip(members, shots, wanted, strict=True)]
+    labels = np.arange(ways, dtype=np.int32).repeat([len(images) for images in queries])
+    shuffle = rng.permutation(len(labels))
+
+    targets = np.zeros((max(16, 2 ** (len(support) - 1).bit_length()), most.ways), np.float32)
+    targets[np.arange(len(support)), np.arange(ways).repeat(shots)] = 1
+    padded = np.resize(np.concatenate(queries)[shuffle], _POOL_QUERIES)
+    task = Task(np.resize(support, len(targets)), targets, padded, episode_key(seed, index))
+    return Pool(task, labels[shuffle])
+
+
+def _draw_classes(data: ImageSet, ways: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Each class's images, shuffled. Some classes are mixtures, and some overlap."""
+    order = rng.permutation(len(data.classes))
+    parts = min(rng.choice([1, 1, 1, 1, 2, 3]), len(order) // ways)
+    members = [
+        np.flatnonzero(np.isin(data.labels, order[c::ways][: rng.integers(1, parts + 1)]))
+        for c in range(ways)
+    ]
+    images = np.concatenate(members)
+    if rng.random() < 0.2:
+        strays = rng.random(len(images)) < rng.uniform(0.1, 0.9)
+        images[strays] = rng.permutation(images[strays])
+    return [rng.permutation(x) for x in np.split(images, np.cumsum([len(m) for m in members])[:-1])]
+
+
+def draw_example(
+    pool: Pool, scores: dict[str, Scores], rows: int, rng: np.random.Generator
+) -> tuple[Evidence, np.ndarray]:
+    """Picks a mix of the pool's queries, and pads the support set to `rows`."""
+    members = [np.flatnonzero(pool.labels == c) for c in range(pool.labels.max() + 1)]
+    ways, kind = len(members), rng.random()
+    total = rng.integers(50, _EXAMPLE_QUERIES + 1) if rng.random() < 0.7 else rng.integers(2, 50)
+    if kind < 0.45:
+        counts = np.full(ways, max(1, total // ways))
+    elif kind < 0.9:
+        counts = rng.multinomial(total, rng.dirichlet(np.full(ways, 10 ** rng.uniform(-0.8, 0.8))))
+    else:
+        counts = total * (np.arange(ways) == 0)
+    chosen = np.concatenate([rng.permutation(m)[:n] for m, n in zip(members, counts, strict=True)])
+    mask = np.arange(_EXAMPLE_QUERIES) < len(chosen)
+    chosen = np.resize(chosen, _EXAMPLE_QUERIES)
+
+    def padded(x: np.ndarray) -> np.ndarray:
+        return np.concatenate([x, np.zeros((rows - len(x), x.shape[1]), x.dtype)])
+
+    def cut(s: Scores) -> Scores:
+        graph = s.graph and Graph(
+            s.graph.to_classes[chosen],
+            s.graph.among_queries[chosen][:, chosen],
+            s.graph.covariance[chosen][:, chosen],
+        )
+        return Scores._make((padded(np.asarray(s.support)), s.queries[chosen], graph))
+
+    arrays = ({name: cut(s) for name, s in scores.items()}, padded(pool.task.targets), mask, None)
+    return Evidence._make(arrays), pool.labels[chosen]
