@@ -7,6 +7,7 @@ from typing import Any
 from sbmtl_jax.errors import InputError
 
 RESULTS_FORMAT = 1
+MOST_CLASSES, MOST_SUPPORT_IMAGES = 1000, 10_000
 SHIPPED_MODELS = ("base", "small", "fast")
 STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
@@ -59,9 +60,16 @@ class EpisodeConfig(Settings):
 
 
 @dataclasses.dataclass(frozen=True)
-class _RunConfig(Settings):
+class LabelConfig(Settings):
+    seed: int = setting(0, "Fixes every random choice.", at_least=0)
+    precision: str = setting(
+        "auto", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _RunConfig(LabelConfig):
     episode: EpisodeConfig = EpisodeConfig()
-    seed: int = setting(0, "Fixes every episode and every random choice.", at_least=0)
     grouping: str = setting(
         "single",
         "Queries in a graph of the paper's GNN: one; one of each true class, which READS QUERY "
@@ -70,9 +78,6 @@ class _RunConfig(Settings):
     )
     inner_epochs: int | None = setting(
         None, "Epochs of the inner loop, in place of the model's own.", at_least=0
-    )
-    precision: str = setting(
-        "auto", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
     )
     episodes_at_once: int | None = setting(
         None, "Episodes that a device runs together. Follows the hardware if unset.", at_least=1
@@ -87,7 +92,7 @@ class _RunConfig(Settings):
             )
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(_RunConfig):
     episodes: int = setting(600, "Episodes to evaluate.", at_least=1)
     method: str | None = setting(
@@ -114,7 +119,7 @@ class EvaluateConfig(_RunConfig):
             raise InputError(f"{other} lets queries inform each other; drop --transductive=false.")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig(_RunConfig):
     episode: EpisodeConfig = EpisodeConfig(queries=16)
     method: str = setting(

@@ -23,7 +23,7 @@ class Support(NamedTuple):
     Attributes:
         embedding: S rows.
         targets: [S, W] one-hot labels. A row of zeros is padding, and so is a column of zeros.
-        views: for fine-tuning only, V augmented copies of the whole set: V × S rows.
+        views: for adapting only, V augmented copies of the whole set: V × S rows.
     """
 
     embedding: Embedding

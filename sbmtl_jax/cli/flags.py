@@ -60,6 +60,14 @@ def read(config_class: Any, values: flags.FlagValues) -> Any:
     return config_class(**fields)
 
 
+def from_flagfile(config_class: Any, path: object, **changes: Any) -> Any:
+    """The configuration that a command would make of `--flagfile=path`, with some changes."""
+    values = flags.FlagValues()
+    define(config_class(), values)
+    values(["sbmtl", f"--flagfile={path}"])
+    return dataclasses.replace(read(config_class, values), **changes)
+
+
 def define_text(values: flags.FlagValues, name: str, text: str, default: str | None = None) -> None:
     flags.DEFINE_string(name, default, text, flag_values=values)
 

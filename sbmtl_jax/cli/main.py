@@ -1,5 +1,6 @@
 """The `sbmtl` command. Nothing heavy is imported until a command runs, so help is instant."""
 
+import io
 import logging
 import signal
 import sys
@@ -8,11 +9,13 @@ from collections.abc import Sequence
 from absl import flags
 
 from sbmtl_jax import __version__
-from sbmtl_jax.cli import evaluate, prepare, report, train
+from sbmtl_jax.cli import evaluate, fit, predict, prepare, report, train
 from sbmtl_jax.cli.flags import help_text
 from sbmtl_jax.errors import Diverged, InputError, Stopped
 
 COMMANDS = {
+    "predict": predict,
+    "fit": fit,
     "evaluate": evaluate,
     "train": train,
     "prepare": prepare,
@@ -58,6 +61,9 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A console may lack the script of a class name.
+            stream.reconfigure(errors="backslashreplace")
     log = logging.getLogger("sbmtl_jax")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sbmtl_jax.data.images import load_image
+from sbmtl_jax.data.images import UnreadableImage, load_image
 from sbmtl_jax.data.sets import ImageSet
 
 _Item = TypeVar("_Item")
@@ -62,7 +62,13 @@ class Frames:
 
     def load(self, indices: Iterable[int]) -> np.ndarray:
         """Returns uint8 [N, size, size, 3]."""
-        return np.stack([load_image(self.data.images[i], self.size) for i in indices])
+        return np.stack([self._load(i) for i in indices])
+
+    def _load(self, index: int) -> np.ndarray:
+        try:
+            return load_image(self.data.images[index], self.size)
+        except UnreadableImage as error:
+            raise error.named(self.data.names[index]) from error.__cause__
 
     def check(self, indices: Iterable[int], advance: Callable[[int], None]) -> None:
         """Decodes each image once, so that a bad one stops a run before it starts."""

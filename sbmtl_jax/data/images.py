@@ -26,6 +26,7 @@ ImageSource = str | os.PathLike | bytes | Image.Image | np.ndarray | StoredImage
 
 # A caller's Pillow image reads its file on first use, which two threads must not do at once.
 _FIRST_USE = threading.Lock()
+_NAMELESS = "the image"
 
 
 class UnreadableImage(InputError):
@@ -35,6 +36,10 @@ class UnreadableImage(InputError):
         super().__init__(name, reason)
         self.name = name
         self.reason = reason
+
+    def named(self, name: str) -> "UnreadableImage":
+        """The same error, with a name if the image has no path."""
+        return UnreadableImage(name if self.name == _NAMELESS else self.name, self.reason)
 
     def __str__(self) -> str:
         return f"Cannot read {self.name}: {self.reason}."
@@ -67,7 +72,7 @@ def load_image(source: ImageSource, size: int) -> np.ndarray:
 def _name(source: ImageSource) -> str:
     if isinstance(source, StoredImage):
         return source.name
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else _NAMELESS
 
 
 def _decode(source: ImageSource, least_side: int) -> Image.Image:

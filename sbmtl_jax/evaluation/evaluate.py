@@ -47,16 +47,11 @@ def configure(model: Model, config: EvaluateConfig) -> Pipeline:
     loop = {"clean_copies": config.clean_copies} if config.clean_copies > 1 else {}
     if config.inner_epochs is not None:
         loop |= {"epochs": config.inner_epochs, "augmented_epochs": config.inner_epochs}
-    if not any(isinstance(branch, FineTune) for branch in pipeline.branches):
-        if loop or (config.augment and config.method != "protonet"):
-            flag = (
-                "augment"
-                if config.augment
-                else "inner_epochs"
-                if "epochs" in loop
-                else "clean_copies"
-            )
-            raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
+    if loop and not any(isinstance(branch, FineTune) for branch in pipeline.branches):
+        flag = "inner_epochs" if "epochs" in loop else "clean_copies"
+        raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
+    if config.augment and not any(branch.augmented_output for branch in pipeline.branches):
+        raise InputError("--augment is for fine-tuning, and this model has none; drop it.")
     pipeline = recipes.with_fine_tuning(pipeline, **loop)  # type: ignore[arg-type]
     recipes.check_head(pipeline, config.episode.ways, config.grouping)
     return pipeline if config.transductive else recipes.inductive(pipeline)

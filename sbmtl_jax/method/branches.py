@@ -31,6 +31,7 @@ class FineTune(Branch):
     loop: InnerLoop = InnerLoop()
     learned_ways: int | None = None
     statistics: str = "episode"
+    augmented_output = "maps"
 
     def init(self, key: Array) -> dict:
         if self.learned_ways is None:
@@ -99,9 +100,13 @@ class FineTune(Branch):
 class Prototypes(Branch):
     """ProtoNet: minus the squared distance to each class's mean."""
 
+    augmented_output = "views"
+
     def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
         features = self.views(support.embedding)
-        prototypes = class_means(support.targets, features)
+        copies = [features] if support.views is None else [features, self.views(support.views)]
+        mean_copy = jnp.concatenate(copies).reshape(-1, *features.shape).mean(axis=0)
+        prototypes = class_means(support.targets, mean_copy)
         return {"prototypes": prototypes, "scores": self._closeness(features, prototypes)}
 
     def score(self, state: dict, queries: Embedding, query_mask: Array) -> Scores:

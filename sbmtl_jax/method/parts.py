@@ -5,7 +5,7 @@ Parts are frozen dataclasses: they hold settings, never weights, so `jit` treats
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -59,6 +59,8 @@ class Branch(abc.ABC):
 
     name: str
     encoders: tuple[Encoder, ...]
+    # The output of its encoders that it reads from augmented views, if it uses them.
+    augmented_output: ClassVar[str | None] = None
 
     def init(self, key: Array) -> dict:
         """Returns the branch's own meta-learned weights."""

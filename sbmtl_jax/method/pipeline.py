@@ -16,7 +16,6 @@ import numpy as np
 from jax import Array, lax
 
 from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation, augment
-from sbmtl_jax.method.branches import FineTune
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
 
@@ -115,14 +114,18 @@ def embed_views(
     statistics: Statistics,
     key: Array,
 ) -> Embedding:
-    """Embeds 17 augmented copies of the support set, one at a time, for the fine-tuned branches."""
-    tuned = tuple(branch for branch in pipeline.branches if isinstance(branch, FineTune))
-    pipeline = dataclasses.replace(pipeline, branches=tuned)
+    """Embeds 17 augmented copies of the support set, one at a time, for branches that use them."""
+    users = tuple(branch for branch in pipeline.branches if branch.augmented_output)
+    pipeline = dataclasses.replace(pipeline, branches=users)
+    wanted = {(e.name, branch.augmented_output) for branch in users for e in branch.encoders}
 
     def one_copy(key: Array) -> Embedding:
         views = augment(augmentation, frames, pipeline.image_size, key)
         embedding, _ = embed(pipeline, weights, views, statistics)
-        return {name: {"maps": outputs["maps"]} for name, outputs in embedding.items()}
+        return {
+            name: {kind: x for kind, x in outputs.items() if (name, kind) in wanted}
+            for name, outputs in embedding.items()
+        }
 
     copies = lax.map(one_copy, jax.random.split(key, TEST_VIEWS))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), copies)

@@ -25,7 +25,7 @@ _RESNETS = {
 
 
 def find_file(source: str, filename: str) -> Path:
-    """Finds an encoder's file in a folder, under $SBMTL_ENCODERS, in the hub's cache or on the hub."""
+    """Looks in a folder, under $SBMTL_ENCODERS, in the hub's cache and then on the hub."""
     folders = [Path(source)]
     if "SBMTL_ENCODERS" in os.environ:
         folders.append(Path(os.environ["SBMTL_ENCODERS"]) / source)

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -13,13 +14,14 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from sbmtl_jax.data.frames import chunked
+from sbmtl_jax.data.frames import DECODERS, Frames, chunked, map_ahead
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, preprocess
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.files import cache_folder, replacing
 from sbmtl_jax.runtime.model_file import weights_fingerprint
+from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding
 
 # Raise it when the same encoder, weights and pixels come to give other outputs.
@@ -128,6 +130,20 @@ class Embedder:
                     self._disk.put(self._key(encoder.name, digests[i]), row)
                     rows[encoder.name][i] = self._remember(encoder.name, digests[i], row)
         return {name: _stack_rows(found) for name, found in rows.items()}
+
+    def embed_indices(self, frames: Frames, indices: Sequence[int]) -> Embedding:
+        """Embeds images of a set that has been checked."""
+        digests = [frames.digests[i] for i in indices]
+        return self(digests, lambda at: frames.load(indices[i] for i in at))
+
+    def embed_many(self, frames: Frames, indices: Sequence[int]) -> Iterator[Embedding]:
+        """`embed_indices` in chunks, on threads, with progress."""
+        workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
+        embed = functools.partial(self.embed_indices, frames)
+        with progress("embedding images", len(indices)) as advance:
+            for chunk in map_ahead(embed, chunked(indices, 2 * self.chunk), workers):
+                advance(len(jax.tree.leaves(chunk)[0]))
+                yield chunk
 
     def _compute(self, encoder: Encoder, frames: np.ndarray) -> Row:
         with self._lock:

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -141,7 +142,7 @@ def save_model(model: Model, path: str | Path) -> None:
     write_file(Path(path), "model", *pack_model(model))
 
 
-def load_model(name: str | Path, parts: Iterable[type] = ()) -> Model:
+def load_model(name: str | os.PathLike, parts: Iterable[type] = ()) -> Model:
     """Opens `base`, `small`, `fast`, a model file, or the folder that `sbmtl train` wrote."""
     path = SHIPPED_FOLDER / f"{name}.safetensors" if name in SHIPPED_MODELS else Path(name)
     path = path.expanduser()

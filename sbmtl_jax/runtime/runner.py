@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation
-from sbmtl_jax.data.frames import Frames, chunked, map_ahead
+from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.branches import FineTune
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Support, Weights
 
 _EMBEDDINGS_IN_MEMORY = 2**30
@@ -75,11 +74,8 @@ class Runner:
     def embed_all(self, indices: Sequence[int]) -> None:
         """Fills the cache with whatever no episode changes."""
         if self._embedder:
-            chunks = chunked(indices, 4 * self._embedder.chunk)
-            counts = map_ahead(lambda c: self._cached(c) and len(c), chunks, devices.streams(2**27))
-            with progress("embedding images", len(indices)) as advance:
-                for count in counts:
-                    advance(count)
+            for _ in self._embedder.embed_many(self.frames, indices):
+                pass
 
     def embed(self, tasks: Sequence[Task], statistics: str | None = None) -> tuple:
         """Returns the support set's embedding, the queries', and the trunks' statistics."""
@@ -116,10 +112,7 @@ class Runner:
         return devices.shard(np.stack([self.frames.load(getattr(task, part)) for task in tasks]))
 
     def _embed_cached(self, tasks: Sequence[Task], part: str) -> Embedding:
-        rows = self._cached(np.concatenate([getattr(task, part) for task in tasks]).tolist())
-        return devices.shard(jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[1:]), rows))
-
-    def _cached(self, indices: Sequence[int]) -> Embedding:
         assert self._embedder
-        digests = [self.frames.digests[i] for i in indices]
-        return self._embedder(digests, lambda at: self.frames.load(indices[i] for i in at))
+        indices = np.concatenate([getattr(task, part) for task in tasks]).tolist()
+        rows = self._embedder.embed_indices(self.frames, indices)
+        return devices.shard(jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[1:]), rows))

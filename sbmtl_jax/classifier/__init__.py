@@ -1,0 +1,1 @@
+"""Labelling a user's own images."""

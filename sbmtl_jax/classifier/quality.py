@@ -1,0 +1,90 @@
+"""How good to expect a classifier to be: cross-validation on its labelled images."""
+
+import math
+import warnings
+
+import numpy as np
+
+from sbmtl_jax.classifier.labeller import Answer
+from sbmtl_jax.classifier.support import SupportSet
+from sbmtl_jax.runtime.progress import progress
+
+_FOLDS = 5
+# The share of ordinary images that may be flagged as unfamiliar.
+_FALSE_ALARMS = 0.05
+# An image is likely mislabelled when another class is this many times as probable as its own.
+_MISLABELLED_ODDS = 5
+
+
+def folds(labels: np.ndarray, groups: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Returns (kept, held out) rows. No group is on both sides, and a held-out class is kept."""
+    from sklearn.model_selection import StratifiedGroupKFold  # Slow, and `predict` needs none.
+
+    groups_by_class = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0])
+    count = min(_FOLDS, int(groups_by_class.max()))
+    if count < 2:
+        return []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # That a class is smaller than the folds.
+        splits = list(StratifiedGroupKFold(count).split(labels, labels, groups))
+    splits = [(kept, held[np.isin(labels[held], labels[kept])]) for kept, held in splits]
+    return [(kept, held) for kept, held in splits if len(held) and len(set(labels[kept])) > 1]
+
+
+def cross_validate(support: SupportSet) -> tuple[dict, float | None]:
+    """Returns the quality report, and the unfamiliarity past which an image is flagged."""
+    splits = folds(support.labels, support.groups)
+    answers: dict[int, Answer] = {}
+    with progress("cross-validating", len(splits)) as advance:
+        for kept, held in splits:
+            found = support.adapt(kept).answer(support.embedding(held))
+            answers.update(zip(support.rows[held].tolist(), found, strict=True))
+            advance(1)
+    ranked = sorted(answer.unfamiliarity for answer in answers.values())
+    rank = min(len(ranked), math.ceil((1 - _FALSE_ALARMS) * (len(ranked) + 1)))
+    return _report(support, answers, len(splits)), ranked[rank - 1] if ranked else None
+
+
+def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) -> dict:
+    data = support.data
+    truths = data.labels[list(answers)]
+    guesses = np.array([answer.probabilities.argmax() for answer in answers.values()], int)
+
+    def count(labels: np.ndarray) -> list[int]:
+        return np.bincount(labels, minlength=len(data.classes)).tolist()
+
+    images, asked, given = count(data.labels[support.rows]), count(truths), count(guesses)
+    right = count(truths[truths == guesses])
+    classes = [
+        {
+            "name": name,
+            "images": images[c],
+            "recall": 100 * right[c] / asked[c] if asked[c] else None,
+            "precision": 100 * right[c] / given[c] if asked[c] and given[c] else None,
+        }
+        for c, name in enumerate(data.classes)
+    ]
+    recalls = [100 * right[c] / asked[c] for c in np.flatnonzero(asked)]
+    mislabelled: list[dict] = [
+        {
+            "name": data.names[index],
+            "label": data.classes[truth],
+            "suggested": data.classes[guess],
+            "confidence": float(answer.probabilities[guess]),
+        }
+        for (index, answer), truth, guess in zip(answers.items(), truths, guesses, strict=True)
+        if answer.probabilities[guess] > max(0.5, _MISLABELLED_ODDS * answer.probabilities[truth])
+    ]
+    return {
+        "balanced_accuracy": float(np.mean(recalls)) if recalls else None,
+        "folds": fold_count,
+        "classes": classes,
+        "mislabelled": sorted(mislabelled, key=lambda image: -image["confidence"]),
+        "conflicts": [
+            {
+                "names": [data.names[i] for i in alike],
+                "labels": [data.classes[data.labels[i]] for i in alike],
+            }
+            for alike in support.conflicts
+        ],
+    }
