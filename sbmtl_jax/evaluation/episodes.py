@@ -69,8 +69,8 @@ class Evaluator:
         size = episode_bytes(
             model.pipeline, len(example.support), len(example.queries), augmentation is not None
         )
-        self._at_once = at_once or devices.episodes_at_once(size)
-        self._streams = devices.streams(size * self._at_once * jax.local_device_count())
+        self.at_once = at_once or devices.episodes_at_once(size)
+        self._streams = devices.streams(size * self.at_once * jax.local_device_count())
 
     def episode(self, variant: str, index: int) -> Episode:
         return self._ordered(self.variants[variant].sampler, index)
@@ -82,7 +82,7 @@ class Evaluator:
     def logits(self, indices: Sequence[int]) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
         """Yields, on every process, each episode's index and each variant's logits [Q, W]."""
         processes, process = jax.process_count(), jax.process_index()
-        at_once = min(self._at_once, max(1, -(-len(indices) // jax.device_count())))
+        at_once = min(self.at_once, max(1, -(-len(indices) // jax.device_count())))
         rounds = list(chunked(indices, at_once * jax.device_count()))
 
         def run(round_: list[int]) -> dict[str, np.ndarray]:

@@ -98,6 +98,13 @@ def with_statistics(pipeline: Pipeline, statistics: str) -> Pipeline:
     return dataclasses.replace(with_fine_tuning(pipeline, adapted), statistics=statistics)
 
 
+def with_branches(pipeline: Pipeline, *names: str) -> Pipeline:
+    """Keeps only the named branches, for an ablation."""
+    return dataclasses.replace(
+        pipeline, branches=tuple(b for b in pipeline.branches if b.name in names)
+    )
+
+
 def with_dropped_views(pipeline: Pipeline) -> Pipeline:
     branches = tuple(
         dataclasses.replace(branch, drop_views=True) if isinstance(branch, Probe) else branch

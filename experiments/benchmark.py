@@ -1,0 +1,88 @@
+"""Times sbmtl against PyTorch on whatever device is here. It needs no network and no data.
+
+python experiments/benchmark.py
+
+Each side of each row runs in a process of its own, with an empty compilation cache.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from absl import app, flags
+from benchmark_rows import ROWS
+from common import EXPORT, markdown, run_process, write_photos
+
+from sbmtl_jax.runtime import files
+
+CHOSEN = flags.DEFINE_list("rows", list(ROWS), "The rows to run.")
+BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at these vmap sizes.")
+COMPILE = flags.DEFINE_boolean("torch_compile", True, "Also try torch.compile, where a row has it.")
+HERE = Path(__file__).parent
+HEADER = [
+    "row",
+    "sbmtl, s",
+    "rival, s",
+    "ratio",
+    "other rivals, s",
+    "share of peak",
+    "compile, s",
+    "peak GB",
+]
+
+
+def measure(side: str, scratch: Path, *arguments: str) -> dict:
+    with tempfile.TemporaryDirectory() as cache:
+        script = HERE / f"benchmark_{side}.py"
+        output, _, peak = run_process(script, scratch, *arguments, SBMTL_CACHE=cache)
+    return {"peak_gb": peak, **json.loads(output.splitlines()[-1])}
+
+
+def measure_row(name: str, scratch: Path) -> dict:
+    ours = measure("sbmtl", scratch, name)
+    for rival in ROWS[name].rivals:
+        if rival != "compiled" or COMPILE.value:
+            theirs = measure("pytorch", scratch, name, rival)
+            ours.setdefault("rivals", {})[rival] = theirs["seconds"]
+            ours.setdefault("flops", theirs["flops"])
+    return ours
+
+
+def cells(name: str, result: dict, peak_rate: float) -> list:
+    seconds, rivals = result["seconds"], result.get("rivals", {})
+    # The ratio is to the faster of the eager and the compiled rival.
+    best = min(rivals, key=rivals.get, default=None)
+    return [
+        ROWS[name].title,
+        f"{seconds:.3g}",
+        f"{rivals[best]:.3g} ({best})" if best else "",
+        f"**{rivals[best] / seconds:.2f}**" if best else "",
+        ", ".join(f"{time:.3g} ({rival})" for rival, time in rivals.items() if rival != best),
+        f"{result['flops'] / seconds / peak_rate:.0%}" if result.get("flops") else "",
+        f"{result['compile']:.0f}" if "compile" in result else "",
+        f"{result['peak_gb']:.1f}",
+    ]
+
+
+def main(_: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        write_photos(scratch / "photos", classes=5, count=70)
+        results = measure("sbmtl", scratch, "matrix_product")
+        print(f"{results['device']}; matrix products at {results['rate'] / 1e9:.0f} GFLOP/s\n")
+        print(markdown(HEADER, []))
+        for name in CHOSEN.value:
+            results[name] = measure_row(name, scratch)
+            print(
+                markdown(cells(name, results[name], results["rate"]), []).splitlines()[0],
+                flush=True,
+            )
+        for size in BATCH_SIZES.value:
+            found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
+            print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second", flush=True)
+    if EXPORT.value:
+        files.write_json(Path(EXPORT.value) / "benchmark.json", results)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,47 @@
+"""The work that benchmark.py times, as both sides see it."""
+
+import dataclasses
+
+WAYS, QUERIES, TRAINING_QUERIES, BATCH_SIZE, PHOTOS = 5, 15, 16, 16, 160
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`repeats` episodes, steps or passes are timed. With more than one, a warm-up comes first."""
+
+    title: str
+    kind: str
+    size: int = 224
+    shots: int = 5
+    augment: bool = False
+    repeats: int = 1
+    rivals: tuple[str, ...] = ("tuned",)
+    inner_epochs: int | None = None
+
+    @property
+    def inner_steps(self) -> int:
+        epochs, copies = (5, 18) if self.augment else (15, 1)
+        return -(-epochs * copies * WAYS * self.shots // 8)
+
+
+_ALL = ("tuned", "compiled", "plain")
+ROWS = {
+    "episode_224": Row("test episode, 224 px", "episode", repeats=4, rivals=_ALL),
+    "episode_84": Row("test episode, 84 px", "episode", 84, repeats=6, rivals=_ALL),
+    "shots_20": Row("20 shots, 84 px", "episode", 84, 20, repeats=2),
+    "shots_50": Row("50 shots, 84 px", "episode", 84, 50),
+    "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True),
+    "augmented_50": Row("50 shots, augmented, 84 px", "episode", 84, 50, True),
+    "meta": Row("meta-training step, 224 px", "meta", repeats=2),
+    "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2),
+    "supervised": Row("supervised step of 16 images, 224 px", "supervised", repeats=8),
+    "resnet": Row("ResNet-18 features, a JPEG", "resnet", repeats=2),
+    "vit": Row("DINOv2 features, a JPEG", "vit"),
+    "fast": Row("`fast`, an episode on cached features", "fast", repeats=400, rivals=()),
+    "launch": Row("`sbmtl evaluate` to its first episode", "launch", rivals=()),
+    # One inner epoch needs the memory of any number.
+    "memory_test": Row("50 shots, augmented, 224 px, 1 epoch", "episode", 224, 50, True, 1, (), 1),
+    "memory_meta": Row(
+        "meta-training, 50 shots, 224 px, 1 epoch", "meta", 224, 50, False, 1, (), 1
+    ),
+}

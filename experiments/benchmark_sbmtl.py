@@ -1,0 +1,200 @@
+"""sbmtl's side of one row of benchmark.py. It leaves its weights for PyTorch, and prints JSON."""
+
+import dataclasses
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import numpy as np
+from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Row
+from common import run_process
+
+from sbmtl_jax.config import EpisodeConfig, TrainConfig
+from sbmtl_jax.data.augment import PRESETS
+from sbmtl_jax.data.episodes import EpisodeSampler
+from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.data.sources import open_images
+from sbmtl_jax.evaluation.episodes import Evaluator, Variant
+from sbmtl_jax.evaluation.results import describe_device, versions
+from sbmtl_jax.method import recipes
+from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.nets.vit import ViT
+from sbmtl_jax.runtime import devices, model_file
+from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.training import stages
+from sbmtl_jax.training.loop import Trainer
+
+PRECISION = devices.resolve_precision("auto")
+
+
+def timed(work: Callable[[], object], count: int, warm_up: Callable[[], object] | None) -> dict:
+    """Seconds for each of `count` things that `work` does, without compilation."""
+    before = devices.Compiled.seconds
+    if warm_up:
+        warm_up()
+    start = time.perf_counter() - devices.Compiled.seconds
+    work()
+    seconds = time.perf_counter() - devices.Compiled.seconds - start
+    return {"seconds": seconds / count, "compile": devices.Compiled.seconds - before}
+
+
+def random_model(pipeline: Pipeline, scratch: Path) -> Model:
+    model = Model(pipeline, stages.fresh_weights(pipeline, WAYS, 0, {}), {})
+    model_file.write_file(scratch / "weights.safetensors", "model", {}, model.weights)
+    return model
+
+
+def pretrained_shape(name: str) -> Pipeline:
+    return recipes.shipped(
+        name, ("", ResNet((2, 2, 2, 2))), ("", ViT()) if name == "base" else None
+    )
+
+
+def checked(data: ImageSet, size: int) -> Frames:
+    frames = Frames(data, size)
+    frames.check(range(len(data)), lambda _: None)
+    return frames
+
+
+def decoded(scratch: Path, size: int) -> Frames:
+    """The photos as arrays, which is how PyTorch gets them."""
+    data = open_images(scratch / "photos")
+    return checked(
+        dataclasses.replace(data, images=list(Frames(data, size).load(range(len(data))))), size
+    )
+
+
+def evaluator(model: Model, frames: Frames, row: Row, at_once: int | None = None) -> Evaluator:
+    sampler = EpisodeSampler(frames.data, EpisodeConfig(WAYS, row.shots, QUERIES), 0)
+    variants = {"only": Variant(model.pipeline, model.weights["head"], sampler)}
+    augmentation = PRESETS["default"] if row.augment else None
+    return Evaluator(model, frames, variants, 0, PRECISION, augmentation, at_once)
+
+
+def episode(row: Row, scratch: Path, at_once: str | None = None) -> dict:
+    pipeline = recipes.sbmtl(image_size=row.size)
+    if row.inner_epochs:
+        pipeline = recipes.with_fine_tuning(pipeline, augmented_epochs=row.inner_epochs)
+    frames = decoded(scratch, pipeline.frame_size)
+    run = evaluator(random_model(pipeline, scratch), frames, row, at_once and int(at_once))
+    count = row.repeats * run.at_once
+    warm_up = (lambda: list(run.logits(range(run.at_once)))) if row.repeats > 1 else None
+    return timed(lambda: list(run.logits(range(count))), count, warm_up)
+
+
+def training_step(row: Row, scratch: Path) -> dict:
+    episodes = EpisodeConfig(WAYS, row.shots, TRAINING_QUERIES)
+    config = TrainConfig(episode=episodes, batch_size=BATCH_SIZE, inner_epochs=row.inner_epochs)
+    pipeline = recipes.sbmtl(image_size=row.size)
+    run = stages.Run(config, pipeline, decoded(scratch, pipeline.frame_size), None)
+    stage = getattr(stages, f"{row.kind}_stage")(run, random_model(pipeline, scratch).weights)
+    model_file.write_file(scratch / "weights.safetensors", "model", {}, stage.weights)
+    trainer = Trainer(stage, config)
+    batch = trainer.load(0)
+    warm_up = (lambda: trainer.step(batch)) if row.repeats > 1 else None
+    return timed(lambda: [trainer.step(batch) for _ in range(row.repeats)], row.repeats, warm_up)
+
+
+def features(row: Row, scratch: Path) -> dict:
+    pipeline = pretrained_shape("base")
+    encoders = tuple(e for e in pipeline.encoders if e.name == row.kind)
+    pipeline = dataclasses.replace(
+        pipeline, branches=(dataclasses.replace(pipeline.branches[0], encoders=encoders),)
+    )
+    os.environ["SBMTL_CACHE_GB"] = "0"
+    embedder = Embedder(random_model(pipeline, scratch), PRECISION)
+    frames = checked(open_images(scratch / "photos"), row.size)
+    images = list(range(PHOTOS)) * row.repeats
+    return timed(
+        lambda: list(embedder.embed_many(frames, images)),
+        len(images),
+        lambda: embedder.embed_indices(frames, [0]),
+    )
+
+
+def fast(row: Row, scratch: Path) -> dict:
+    from sklearn.linear_model import LogisticRegression
+
+    model, frames = random_model(pretrained_shape("fast"), scratch), decoded(scratch, row.size)
+    run = evaluator(model, frames, row)
+    run.embed_images(range(row.repeats))
+    ours = timed(
+        lambda: list(run.logits(range(row.repeats))),
+        row.repeats,
+        lambda: list(run.logits(range(run.at_once))),
+    )
+    # The rival reads the last layer alone: one fifteenth of the features.
+    x = Embedder(model, PRECISION).embed_indices(frames, range(len(frames.data)))["resnet"][
+        "views"
+    ][:, -512:]
+    episodes = [run.episode("only", index) for index in range(row.repeats)]
+
+    def regress() -> None:
+        for e in episodes:
+            LogisticRegression(max_iter=1000).fit(x[e.support], e.support_labels).predict(
+                x[e.queries]
+            )
+
+    return ours | {"rivals": {"scikit-learn": timed(regress, row.repeats, None)["seconds"]}}
+
+
+def launch(row: Row, scratch: Path) -> dict:
+    """Its seconds are with a warm compilation cache; a cold one adds the compile time."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        model_file.save_model(random_model(recipes.sbmtl(), scratch), scratch / "paper.safetensors")
+
+    def once() -> float:
+        with tempfile.TemporaryDirectory() as out:
+            inputs = [f"--data={scratch / 'photos'}", f"--model={scratch / 'paper.safetensors'}"]
+            _, seconds, _ = run_process(
+                "-m",
+                "sbmtl_jax",
+                "evaluate",
+                *inputs,
+                "--episodes=1",
+                f"--out={out}",
+                XLA_PYTHON_CLIENT_PREALLOCATE="false",
+            )
+            return (
+                seconds - json.loads(Path(out, "results.json").read_bytes())["seconds_per_episode"]
+            )
+
+    cold, warm = once(), once()
+    return {"seconds": warm, "compile": cold - warm}
+
+
+def matrix_product() -> dict:
+    side = 2048 if devices.on_cpu() else 8192
+    x, product = (
+        jax.numpy.ones((side, side), np.float32),
+        devices.Compiled(jax.numpy.matmul, PRECISION),
+    )
+    best = min(
+        timed(lambda: product(x, x).block_until_ready(), 1, None)["seconds"] for _ in range(20)
+    )
+    return {
+        "rate": 2 * side**3 / best,
+        "device": describe_device(),
+        "precision": PRECISION,
+        "versions": versions(),
+    }
+
+
+KINDS = {"episode": episode, "resnet": features, "vit": features, "fast": fast, "launch": launch}
+
+if __name__ == "__main__":
+    _, folder, name, *rest = sys.argv
+    if name == "matrix_product":
+        result = matrix_product()
+    else:
+        result = KINDS.get(ROWS[name].kind, training_step)(ROWS[name], Path(folder), *rest)
+    if memory := jax.local_devices()[0].memory_stats():
+        result["peak_gb"] = memory["peak_bytes_in_use"] / 1e9
+    print(json.dumps(result))

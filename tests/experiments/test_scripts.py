@@ -1,0 +1,38 @@
+import subprocess
+import sys
+
+import own_head
+import pytest
+
+from sbmtl_jax.cli.flags import from_flagfile
+from sbmtl_jax.config import TrainConfig
+from sbmtl_jax.runtime.model_file import load_model
+from sbmtl_jax.training.train import make_pipeline
+from tests import tiny
+
+
+def test_the_papers_experiments_run_in_miniature_and_resume(folder, tmp_path):
+    flags = ["--scale=miniature", f"--source={folder}", f"--targets={folder}", f"--out={tmp_path}"]
+    command = [sys.executable, tiny.ROOT / "experiments/reproduce.py", *flags]
+    tables = subprocess.check_output(command, text=True, encoding="utf-8")
+    for row in ("SB-MTL", "Linear MTL", "TransFT", "FT Last1", "ProtoNet", "before meta-training"):
+        assert row in tables
+    assert len(list(tmp_path.glob("results/*/results.json"))) == 8
+    assert (tmp_path / "report/figure.png").exists()
+    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/*.jsonl")}
+    assert subprocess.check_output(command, text=True, encoding="utf-8") == tables
+    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/*.jsonl")}
+
+
+def test_a_researchers_own_head_trains_and_evaluates(anyway_file, tmp_path):
+    data = tiny.write_classes(tmp_path / "data", count=21)
+    assert own_head.run(data, data, tmp_path, anyway_file)["accuracy"] > 80
+    head = load_model(tmp_path / "model", parts=[own_head.WeightedSum]).weights["head"]
+    assert head["resnet_probe"] > 2
+
+
+@pytest.mark.parametrize("name", ["paper", "smoke", "two_cores"])
+def test_the_flagfiles_train_the_papers_model(name):
+    config = from_flagfile(TrainConfig, tiny.ROOT / f"experiments/configs/{name}.flags")
+    pipeline, paper = make_pipeline(config), make_pipeline(TrainConfig())
+    assert (pipeline.branches, pipeline.head) == (paper.branches, paper.head)

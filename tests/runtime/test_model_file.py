@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+
+from sbmtl_jax.config import SHIPPED_MODELS
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.method import recipes
+from sbmtl_jax.runtime import model_file
+from tests import tiny
+
+
+def test_a_model_comes_back_whole(tmp_path):
+    model = tiny.paper_model()._replace(training={"grouping": "single"})
+    kernel = np.arange(24, dtype=np.float32).reshape(3, 8).T  # safetensors alone would scramble it.
+    weights = {**model.weights, "branches": {"episodic": {"kernel": kernel}}}
+    loaded = model_file.load_model(tiny.saved(model._replace(weights=weights), tmp_path))
+    assert (loaded.pipeline, loaded.training) == (model.pipeline, model.training)
+    np.testing.assert_equal(loaded.weights, weights)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: content[:-100], "truncated"),
+        (lambda content: b"", "truncated"),
+        (lambda content: content[:-4] + b"\1\2\3\4", "checksum"),
+        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "newer"),
+        (lambda content: content.replace(b"ScoreGNN", b"ScoreXYZ"), "part of its own"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_cause(paper_file, tmp_path, damage, message):
+    (tmp_path / "bad").write_bytes(damage(paper_file.read_bytes()))
+    with pytest.raises(InputError, match=message):
+        model_file.load_model(tmp_path / "bad")
+
+
+@pytest.mark.parametrize("name", SHIPPED_MODELS)
+def test_the_shipped_files_are_small_and_hold_todays_recipes(name):
+    path = model_file.SHIPPED_FOLDER / f"{name}.safetensors"
+    header = model_file.read_header(path, "model")
+    pipeline = model_file.build(header["pipeline"])
+    assert path.stat().st_size < 10**6 and header["training"]["grouping"] == "single"
+    assert pipeline == recipes.shipped(name, *((e.source, e.net) for e in pipeline.encoders))

@@ -1,0 +1,112 @@
+"""Models and images small enough to test with, made by the same code as the real ones."""
+
+import dataclasses
+import functools
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from PIL import Image
+
+from sbmtl_jax.method import recipes
+from sbmtl_jax.method.encoders import ResNetViews
+from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.runtime.model_file import SHIPPED_FOLDER, read_file, save_model
+from sbmtl_jax.training.stages import fresh_weights
+
+ROOT = Path(__file__).parents[1]
+SIZE, WAYS = 16, 3
+NET = ResNet((1, 1), 4)
+MINIATURE = f"--flagfile={ROOT / 'experiments/configs/miniature.flags'}"
+
+
+def images(labels, seed=0, size=SIZE, noise=40):
+    """Each class is a pattern of its own under noise."""
+    patterns = [np.random.default_rng(int(label)).uniform(0, 255, (2, 2, 3)) for label in labels]
+    clean = np.stack(patterns).repeat(size // 2, axis=1).repeat(size // 2, axis=2)
+    noisy = clean + np.random.default_rng(seed).normal(0, noise, clean.shape)
+    return noisy.clip(0, 255).astype(np.uint8)
+
+
+def write_classes(root, classes=6, count=12, seed=0):
+    for label in range(classes):
+        (root / f"class{label}").mkdir(parents=True)
+        for i, image in enumerate(images([label] * count, [seed, label])):
+            Image.fromarray(image).save(root / f"class{label}" / f"{i:02}.png")
+    return root
+
+
+def shaken(tree, seed=0):
+    """Fresh weights hold zeros and ones, under which many mistakes would cancel."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: x + 0.2 * rng.standard_normal(x.shape).astype(x.dtype), tree)
+
+
+@functools.cache
+def paper_model():
+    pipeline = recipes.sbmtl(
+        NET, 1, WAYS, SIZE, InnerLoop(epochs=3, batch_size=4, augmented_epochs=1)
+    )
+    weights = fresh_weights(pipeline, WAYS, 0, {})
+    for encoder in weights["encoders"].values():
+        encoder["params"] = shaken(encoder["params"])
+    return Model(pipeline, {**weights, "head": shaken(weights["head"])}, {})
+
+
+@functools.cache
+def anyway_model():
+    """`small` and its trained GNN, on a random encoder."""
+    pipeline = recipes.shipped("small", ("", NET))
+    encoder = ResNetViews(name="resnet", net=ResNet((1, 1), 8), adapted_blocks=1, frozen=True)
+    branches = tuple(dataclasses.replace(b, encoders=(encoder,)) for b in pipeline.branches)
+    pipeline = dataclasses.replace(pipeline, branches=branches, image_size=SIZE)
+    weights = {
+        "encoders": {"resnet": jax.device_get(jax.jit(encoder.init)(jax.random.key(0)))},
+        "head": read_file(SHIPPED_FOLDER / "small.safetensors", "model")[1]["head"],
+    }
+    return Model(pipeline, weights, {})
+
+
+def saved(model, folder):
+    save_model(model, folder / "model.safetensors")
+    return folder / "model.safetensors"
+
+
+def start(*arguments, **environment):
+    """Starts `sbmtl` in a process of its own."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "sbmtl_jax", *map(str, arguments)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def two_processes(*arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    for process in [start(*arguments, JAX_PROCESS_ID=i, **cluster) for i in "01"]:
+        finish(process)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Every leaf is within `tolerance` of the largest value in the tree."""
+    scale = max(float(np.abs(x).max()) for x in jax.tree.leaves(expected))
+    assert scale > 0
+    check = functools.partial(np.testing.assert_allclose, rtol=0, atol=tolerance * scale)
+    jax.tree.map(check, actual, expected)

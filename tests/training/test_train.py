@@ -1,0 +1,136 @@
+import dataclasses
+import signal
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from sbmtl_jax.cli.flags import from_flagfile
+from sbmtl_jax.cli.main import main
+from sbmtl_jax.config import TrainConfig
+from sbmtl_jax.data.sources import open_images
+from sbmtl_jax.errors import Diverged
+from sbmtl_jax.runtime import files
+from sbmtl_jax.runtime.model_file import load_model
+from sbmtl_jax.training.train import train
+from tests import tiny
+
+# SGD inside, so that different orders of summation stay within rounding. Three episodes a step
+# do not divide among two or four devices.
+META = (tiny.MINIATURE, "--ways=3", "--stages=meta", "--inner_optimizer=sgd", "--inner_epochs=2")
+META += (
+    "--episodes_per_step=3",
+    "--meta_steps=12",
+    "--checkpoint_seconds=0",
+    "--learning_rate=1e-4",
+)
+
+
+def arguments(folder, out):
+    return ["train", *META, f"--data={folder}", f"--out={out}"]
+
+
+def wait_for_checkpoint(process, out):
+    while not any(path.name.isdigit() for path in out.glob("checkpoints/meta/*")):
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def unbroken(folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert main(arguments(folder, out)) == 0
+    return out
+
+
+def first_moment(out):
+    """Adam's running mean of the meta-gradient, from the last checkpoint."""
+    import orbax.checkpoint as ocp
+
+    checkpointer, path = ocp.PyTreeCheckpointer(), out / "checkpoints/meta/12/default"
+    shapes = checkpointer.metadata(path).item_metadata.tree
+    on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
+    return checkpointer.restore(path, restore_args=on_host)["adam"][0]["mu"]
+
+
+def test_a_run_killed_with_sigkill_ends_as_one_never_stopped(folder, unbroken, tmp_path, capsys):
+    process = tiny.start(*arguments(folder, tmp_path))
+    wait_for_checkpoint(process, tmp_path)
+    process.send_signal(signal.SIGSTOP)
+    assert main(arguments(folder, tmp_path)) == 2
+    assert "Another run is writing" in capsys.readouterr().err
+    process.kill()
+    tiny.finish(process, -signal.SIGKILL)
+    assert not (tmp_path / "model.safetensors").exists()
+    assert main(arguments(folder, tmp_path)) == 0
+    np.testing.assert_equal(load_model(tmp_path).weights, load_model(unbroken).weights)
+
+
+def test_four_devices_save_on_sigterm_and_one_resumes_to_the_same_gradient(
+    folder, unbroken, tmp_path
+):
+    process = tiny.start(*arguments(folder, tmp_path), JAX_NUM_CPU_DEVICES="4")
+    while (
+        not (tmp_path / "checkpoints/meta/7").exists()
+        and not (tmp_path / "checkpoints/meta/8").exists()
+    ):
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
+    process.terminate()
+    assert "Saved meta step" in tiny.finish(process, 128 + signal.SIGTERM)[1]
+    assert main(arguments(folder, tmp_path)) == 0
+    tiny.assert_close(first_moment(tmp_path), first_moment(unbroken), 1e-2)
+
+
+def test_two_processes_give_the_gradient_of_one(folder, unbroken, tmp_path):
+    tiny.two_processes(*arguments(folder, tmp_path))
+    tiny.assert_close(first_moment(tmp_path), first_moment(unbroken), 1e-2)
+    assert len(files.read_lines(tmp_path / "metrics.jsonl")) == 1
+
+
+def test_a_different_run_is_refused_and_nothing_is_overwritten(folder, unbroken, capsys):
+    before = {path: path.read_bytes() for path in unbroken.rglob("*") if path.is_file()}
+    assert main([*arguments(folder, unbroken), "--seed=1"]) == 2
+    assert "whose seed is 0 and not 1" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in unbroken.rglob("*") if path.is_file()}
+
+
+def supervised(**changes):
+    config = from_flagfile(TrainConfig, tiny.MINIATURE.partition("=")[2], stages=("supervised",))
+    return dataclasses.replace(
+        config, episode=dataclasses.replace(config.episode, ways=3), **changes
+    )
+
+
+def test_training_learns_and_validates_on_held_out_classes(folder, tmp_path):
+    config = supervised(
+        supervised_steps=200,
+        batch_size=16,
+        learning_rate=0.02,
+        validation_episodes=4,
+        validations=1,
+    )
+    model = train(config, open_images(folder), tmp_path)
+    first, *_, last = files.read_lines(tmp_path / "metrics.jsonl")
+    assert last["loss"] < 0.8 * first["loss"] and last["validation_accuracy"] > 50
+    assert model.weights["encoders"]["supervised"]["statistics"]["stem"]["norm"]["mean"].any()
+
+
+def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(folder, tmp_path):
+    config = supervised(supervised_steps=20, learning_rate=1e30, checkpoint_seconds=0)
+    with pytest.raises(Diverged, match=r"NaN at step \d+") as caught:
+        train(config, open_images(folder), tmp_path)
+    (kept,) = (tmp_path / "checkpoints/supervised").iterdir()
+    assert f"at step {int(kept.name) + 1}," in str(caught.value)
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_the_any_way_gnn_trains_on_varied_episodes(folder, tmp_path):
+    config = supervised(stages=("head",), head_episodes=6, head_steps=100, learning_rate=0.01)
+    trained = train(config, open_images(folder), tmp_path, model=tiny.anyway_model().pipeline)
+    first, last = files.read_lines(tmp_path / "metrics.jsonl")
+    assert (
+        last["loss"] < first["loss"]
+        and trained.weights["head"]["update"]["Dense_2"]["kernel"].any()
+    )
