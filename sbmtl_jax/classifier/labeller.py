@@ -79,7 +79,7 @@ class Labeller:
             pipeline, head=pipeline.head.clone(transductive=transductive)
         )
         function = devices.compiled(_answer, (pipeline,), self.embedder.precision)
-        answers = []
+        answers: list[Answer] = []
         for rows in chunked(range(len(jax.tree.leaves(embedding)[0])), size):
             padded = jax.tree.map(lambda x, rows=rows: x[np.resize(rows, size)], embedding)
             outputs = function(self._head, self.state, padded, np.arange(size) < len(rows))

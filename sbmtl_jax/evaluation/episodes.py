@@ -91,8 +91,9 @@ class Evaluator:
             return self._run(filled.reshape(processes, -1)[process].tolist())
 
         def results() -> Iterator[dict[str, np.ndarray]]:
-            yield from map(run, rounds[:1])  # Alone, so that compilation time is known exactly.
-            yield from map_ahead(run, rounds[1:], self._streams)
+            with devices.one_blas_thread():
+                yield from map(run, rounds[:1])  # Alone, so that compilation time is known exactly.
+                yield from map_ahead(run, rounds[1:], self._streams)
 
         for round_, result in zip(rounds, results(), strict=True):
             everyone = {n: np.concatenate(x) for n, x in devices.gather(result).items()}

@@ -78,7 +78,7 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
         files.check_run_folder(job.out, job.identity)
 
     frames = Frames(data, model.pipeline.frame_size)
-    used = {
+    used: dict = {
         sampler: used_images([sampler], range(config.episodes)) for sampler in samplers.values()
     }
     everything = sorted(set().union(*used.values()))

@@ -22,9 +22,9 @@ _MISTAKES = 24
 
 def summarize(data: ImageSet, episodes: Sequence[Episode], lines: Sequence[dict]) -> dict:
     """Sets each episode's recorded predictions beside its labels."""
-    accuracies, asymmetries, mistakes = [], [], {}
+    accuracies, asymmetries, correct = [], [], []
+    mistakes: dict[int, dict] = {}
     confusion: collections.Counter = collections.Counter()
-    correct = []
     for episode, line in zip(episodes, lines, strict=True):
         labels, predicted = episode.query_labels, np.array(line["predicted"])
         correct.append(predicted == labels)

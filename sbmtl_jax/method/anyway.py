@@ -10,9 +10,8 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sbmtl_jax.method.algebra import full_precision, spd_inverse
 from sbmtl_jax.method.parts import Head, hide_absent_classes
-from sbmtl_jax.method.probe import spd_inverse
-from sbmtl_jax.nets.layers import full_precision
 from sbmtl_jax.types import Evidence, Graph, Scores
 
 # Where the temperature of ridge scores starts, before the support set says otherwise.

@@ -19,8 +19,8 @@ from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation, augment
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
 
-_IMAGENET_MEAN = 255 * np.float32([0.485, 0.456, 0.406])
-_IMAGENET_DEVIATION = 255 * np.float32([0.229, 0.224, 0.225])
+_IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
+_IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sbmtl_jax.method.algebra import full_precision, spd_inverse
 from sbmtl_jax.method.parts import Branch, support_mask
-from sbmtl_jax.nets.layers import full_precision, sum_rows
+from sbmtl_jax.nets.layers import sum_rows
 from sbmtl_jax.types import Embedding, Graph, Scores, Support, Weights
 
 _TINY = 1e-12
@@ -134,13 +135,6 @@ class Probe(Branch):
             return weights / weights.sum(), None
 
         return lax.scan(step, prior, length=self.weighing_steps)[0]
-
-
-def spd_inverse(matrix: Array) -> Array:
-    lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    half = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-    return half.T @ half
 
 
 def _unit(x: Array) -> Array:

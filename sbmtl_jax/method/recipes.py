@@ -41,7 +41,7 @@ def sbmtl(
         FineTune(name=EPISODIC, encoders=(first,), loop=loop, learned_ways=ways),
         FineTune(name=SUPERVISED, encoders=(second,), loop=loop),
     )
-    return Pipeline(branches, ScoreGNN(ways), image_size, _PAPER_ZOOM, "episode")
+    return Pipeline(branches, ScoreGNN(ways=ways), image_size, _PAPER_ZOOM, "episode")
 
 
 def shipped(name: str, resnet: tuple[str, ResNet], vit: tuple[str, ViT] | None = None) -> Pipeline:
@@ -61,7 +61,7 @@ def shipped(name: str, resnet: tuple[str, ResNet], vit: tuple[str, ViT] | None =
 
 def whole(encoder: Encoder) -> Encoder:
     """The same encoder, trainable and run to its end."""
-    split = {"adapted_blocks": 0} if isinstance(encoder, ResNetEncoder) else {}
+    split: dict = {"adapted_blocks": 0} if isinstance(encoder, ResNetEncoder) else {}
     return dataclasses.replace(encoder, frozen=False, **split)
 
 
@@ -73,7 +73,7 @@ def protonet(encoder: Encoder, image_size: int = 224) -> Pipeline:
 def feature_gnn(encoder: Encoder, ways: int, image_size: int) -> Pipeline:
     """What encoder A is pre-trained under."""
     branch = Features(name="features", encoders=(whole(encoder),))
-    head = ScoreGNN(ways, metric_features=128, width=96, normalize_scores=False)
+    head = ScoreGNN(ways=ways, metric_features=128, width=96, normalize_scores=False)
     return Pipeline((branch,), head, image_size, _PAPER_ZOOM, "episode")
 
 

@@ -14,17 +14,6 @@ EPSILON = 1e-5
 SMALL_MAP = 4
 
 
-def full_precision(function: Callable) -> Callable:
-    """Keeps a function's matrix products in float32, whatever the run's precision."""
-
-    @functools.wraps(function)
-    def exact(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return function(*args)
-
-    return exact
-
-
 def direct_conv(x: Array, kernel: Array, stride: int) -> Array:
     """Convolves x [N, H, W, in] with kernel [k, k, in, out], padded as PyTorch pads."""
     padding = [(kernel.shape[0] // 2,) * 2] * 2

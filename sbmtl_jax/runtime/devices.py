@@ -5,12 +5,13 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -47,7 +48,7 @@ def join_processes() -> None:
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the program has set up its own."""
     folder = cache_folder() / "compiled"
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):  # Without a writable cache a run is only slower.
             folder.mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -73,6 +74,15 @@ def streams(episode_bytes: int) -> int:
     On a CPU, independent computations use the cores better than one that is split across them.
     """
     return max(1, min(CORES, 8, 4 * 2**30 // episode_bytes)) if on_cpu() else 2
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """After each of an episode's small solves, LAPACK's threads would spin on XLA's cores."""
+    import scipy.linalg  # noqa: F401  JAX's LAPACK, which must be loaded to be limited.
+
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        yield
 
 
 def episodes_at_once(episode_bytes: int) -> int:

@@ -164,7 +164,7 @@ class _Log:
             files.write_lines(path, [x for x in lines if x["stage"] != stage or x["step"] <= start])
 
     def write(self, step: int, **extra: float) -> None:
-        means = {name: np.mean([m[name] for m in self.recent]) for name in self.recent[0]}
+        means = {name: float(np.mean([m[name] for m in self.recent])) for name in self.recent[0]}
         values = {name: round(float(value), 4) for name, value in {**means, **extra}.items()}
         self.recent = []
         if devices.is_first_process():

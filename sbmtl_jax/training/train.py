@@ -80,10 +80,12 @@ def train(
         pretrained = {e.name: hub.read_variables(e.source) for e in pipeline.encoders if e.source}
         weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
     frames = _checked(data, pipeline)
-    run = stages.Run(config, pipeline, frames, validation and _checked(validation, pipeline))
+    run = stages.Run(
+        config, pipeline, frames, _checked(validation, pipeline) if validation else None
+    )
     identity["pixels"] = fingerprint([digest.hex() for digest in frames.digests.values()])
 
-    with files.run_folder(out, identity, devices.is_first_process()):
+    with files.run_folder(out, identity, devices.is_first_process()), devices.one_blas_thread():
         if devices.is_first_process():
             files.write_json(out / "stages.json", names)
         for name in names:

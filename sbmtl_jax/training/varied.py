@@ -26,7 +26,7 @@ class Pool(NamedTuple):
 def draw_pool(data: ImageSet, most: EpisodeConfig, seed: int, index: int) -> Pool:
     """Has up to `most.ways` classes, with up to `most.shots` shots each."""
     rng = np.random.default_rng([seed, index])
-    ways = min(most.ways, 5) if rng.random() < 0.5 else rng.integers(2, most.ways + 1)
+    ways = min(most.ways, 5) if rng.random() < 0.5 else int(rng.integers(2, most.ways + 1))
     shots = np.full(ways, min(rng.choice(_SHOTS), most.shots, max(1, _MOST_SUPPORT // ways)))
     if rng.random() < 0.2:
         shots = rng.integers(1, shots + 1)
