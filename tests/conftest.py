@@ -5,6 +5,9 @@ import pytest
 
 from tests import tiny
 
+# The tests' time is nearly all compilation, which this halves. XLA reads it when first used.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):

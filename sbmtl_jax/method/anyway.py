@@ -54,7 +54,7 @@ class AnyWayGNN(Head):
     """
 
     rounds: int = 6
-    width: int = 32
+    width: int = 40
     shortlist: int = 8
     tuned_share: float = 0.1
 
@@ -114,7 +114,8 @@ class AnyWayGNN(Head):
             ]
             messages += [lead(x) for x in votes]
             messages += [pick(jnp.log((mass + 1) / (count / ways + 1))), certainty, 2 * evenness]
-            change = 3 * update([*messages, *fixed, progress])
+            agreement = mask @ (beliefs * votes[1]).sum(axis=1) / (count + 1)
+            change = 3 * update([*messages, 2 * agreement - 1, *fixed, progress])
             # Classes off the shortlist gain on none that is on it. A lone query gets no message.
             change -= change.min(axis=1, keepdims=True, where=candidate, initial=jnp.inf)
             change = jnp.where(candidate & (count > 0), change, 0)

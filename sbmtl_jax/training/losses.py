@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from sbmtl_jax.data.augment import TRAINING, augment
 from sbmtl_jax.method import pipeline as steps
@@ -14,6 +14,7 @@ from sbmtl_jax.method.pipeline import Pipeline
 from sbmtl_jax.nets.layers import masked_mean
 from sbmtl_jax.types import Evidence, Support, Weights
 
+_REGRET_WEIGHT, _SHARPNESS = 14, 4
 # The loss, the accuracy, and the statistics that each encoder measured.
 Outcome = tuple[Array, Array, dict]
 
@@ -70,12 +71,26 @@ def episode_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode)
 def head_loss(head: Head, weights: Weights, example: tuple[Evidence, Array]) -> Outcome:
     """Of a head on stored branch scores."""
     evidence, labels = example
-
-    def outcome(head: Head) -> tuple[Array, Array]:
-        logits = steps.decide(head, weights["head"], evidence)
-        return cross_entropy(logits, labels, evidence.query_mask)
-
-    loss, accuracy = outcome(head)
+    logits = steps.decide(head, weights["head"], evidence)
+    loss, accuracy = cross_entropy(logits, labels, evidence.query_mask)
     if head.fixed_ways is None:  # It will also be asked about queries one at a time.
-        loss += outcome(head.clone(transductive=False))[0]
+        alone = steps.decide(head.clone(transductive=False), weights["head"], evidence)
+        loss += cross_entropy(alone, labels, evidence.query_mask)[0]
+        loss += _REGRET_WEIGHT * _regret(logits, lax.stop_gradient(alone), evidence, labels)
     return loss, accuracy, {}
+
+
+def _regret(together: Array, alone: Array, evidence: Evidence, labels: Array) -> Array:
+    """The accuracy, smoothed, that an episode lost by letting its queries inform each other.
+
+    Cross-entropy hardly notices such a loss in an episode that is close to chance, so it counts
+    for more the harder the episode is.
+    """
+    spread = jnp.std(alone, axis=1, where=evidence.targets.any(axis=0)).mean() + 1e-6
+
+    def accuracy(logits: Array) -> Array:
+        own = jnp.take_along_axis(jax.nn.softmax(_SHARPNESS * logits / spread), labels[:, None], 1)
+        return masked_mean(own, evidence.query_mask)[0]
+
+    before = accuracy(alone)
+    return (1 - before) * jax.nn.relu(before - accuracy(together))

@@ -67,10 +67,10 @@ def draw_example(
     members = [np.flatnonzero(pool.labels == c) for c in range(pool.labels.max() + 1)]
     ways, kind = len(members), rng.random()
     total = rng.integers(50, _EXAMPLE_QUERIES + 1) if rng.random() < 0.7 else rng.integers(2, 50)
-    if kind < 0.45:
+    if kind < 0.5:
         counts = np.full(ways, max(1, total // ways))
-    elif kind < 0.9:
-        counts = rng.multinomial(total, rng.dirichlet(np.full(ways, 10 ** rng.uniform(-0.8, 0.8))))
+    elif kind < 0.95:
+        counts = rng.multinomial(total, rng.dirichlet(np.full(ways, 10 ** rng.uniform(-0.7, 0.7))))
     else:
         counts = total * (np.arange(ways) == 0)
     chosen = np.concatenate([rng.permutation(m)[:n] for m, n in zip(members, counts, strict=True)])

@@ -110,7 +110,9 @@ def test_an_inductive_answer_depends_on_no_other_query():
     others = np.concatenate([queries[:1], 255 - queries[1:]])
 
     def change(pipeline):
-        run = jax.jit(functools.partial(predict, pipeline, weights, support, targets))
+        run = functools.partial(
+            jax.jit(predict, static_argnums=0), pipeline, weights, support, targets
+        )
         return np.abs(run(others)[0] - run(queries)[0]).max()
 
     assert change(recipes.inductive(pipeline)) < 1e-6 < 1e-3 < change(pipeline)

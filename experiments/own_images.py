@@ -1,0 +1,85 @@
+"""Measures FewShotClassifier on the folders that users bring: lopsided ones, and new classes.
+
+python experiments/own_images.py --data=eurosat,cropdisease,isic,flowers
+"""
+
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+from common import markdown, report_errors
+from sklearn.metrics import roc_auc_score
+
+from sbmtl_jax import FewShotClassifier, load_model
+from sbmtl_jax.data.sources import open_images
+from sbmtl_jax.evaluation.metrics import interval
+
+DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
+MODEL = flags.DEFINE_string("model", "base", "The model.")
+TRIALS = flags.DEFINE_integer("trials", 6, "For each set.")
+KNOWN, SHOTS, QUERIES, MOST = 4, 8, 60, 300
+
+
+def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
+    """Labels four classes and withholds a fifth. All figures are in percent."""
+    *known, withheld = (
+        [data.images[i] for i in rng.permutation(np.flatnonzero(data.labels == c))]
+        for c in rng.choice(len(data.classes), KNOWN + 1, replace=False)
+    )
+    queries = [x for images in known for x in images[SHOTS : SHOTS + QUERIES]]
+    labels = np.arange(KNOWN).repeat(QUERIES)
+
+    def fit(shots: list[int]) -> FewShotClassifier:
+        parts = [images[:n] for images, n in zip(known, shots, strict=True)]
+        y = np.arange(KNOWN).repeat(list(map(len, parts)))
+        return FewShotClassifier(model).fit([x for part in parts for x in part], y)
+
+    even, lopsided = fit([SHOTS] * KNOWN), fit([MOST] + [SHOTS] * (KNOWN - 1))
+    answers = [answer for _, answer in even.stream(queries + withheld[:QUERIES])]
+    flagged = np.array([even.past_threshold(answer) for answer in answers])
+    is_new = np.arange(len(answers)) >= len(queries)
+    right = np.array([answer.probabilities.argmax() for answer in answers])[~is_new] == labels
+    small = labels > 0
+    even.set_params(transductive=True)
+
+    def gain(rows: np.ndarray) -> float:
+        return (
+            np.mean(even.predict([queries[i] for i in rows]) == labels[rows]) - right[rows].mean()
+        )
+
+    def folder(main: int, strays: int) -> np.ndarray:
+        return np.append(
+            np.flatnonzero(labels == main),
+            rng.choice(np.flatnonzero(labels != main), strays, replace=False),
+        )
+
+    figures = {
+        "accuracy": right.mean(),
+        "estimate − accuracy": even.quality_["balanced_accuracy"] / 100 - right.mean(),
+        "withheld class flagged": flagged[is_new].mean(),
+        "known classes flagged": flagged[~is_new].mean(),
+        "AUROC": roc_auc_score(is_new, [answer.unfamiliarity for answer in answers]),
+        "small classes' recall, change": np.mean(
+            lopsided.predict(queries[QUERIES:]) == labels[small]
+        )
+        - right[small].mean(),
+        "transductive gain, one class": np.mean([gain(folder(c, 0)) for c in range(KNOWN)]),
+        "transductive gain, 90% one class": np.mean([gain(folder(c, 7)) for c in range(KNOWN)]),
+    }
+    return {name: 100 * value for name, value in figures.items()}
+
+
+def main(_: list[str]) -> None:
+    model, columns = load_model(MODEL.value), {}
+    for spec in DATA.value:
+        data = open_images(spec)
+        trials = [trial(model, data, np.random.default_rng(seed)) for seed in range(TRIALS.value)]
+        values = {name: [found[name] for found in trials] for name in trials[0]}
+        columns[Path(spec).name] = [
+            f"{np.mean(x):.1f} ± {interval(x):.1f}" for x in values.values()
+        ]
+    print(markdown(["", *columns], list(zip(values, *columns.values(), strict=True))))
+
+
+if __name__ == "__main__":
+    app.run(report_errors(main))
