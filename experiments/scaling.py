@@ -19,10 +19,10 @@ IN_PYTHON = """
 import pathlib, sys, time, sbmtl_jax
 from sbmtl_jax.runtime.devices import Compiled
 for folder in sys.argv[1:]:
-    paths, start, before = sorted(pathlib.Path(folder).glob("*/*")), time.perf_counter(), Compiled.count
-    classifier = sbmtl_jax.FewShotClassifier("small").fit(paths, [path.parent.name for path in paths])
-    classifier.predict(paths[:10])
-    print(f"{folder} {time.perf_counter() - start:.1f} s, {Compiled.count - before} compiled;", end=" ")
+    paths = sorted(pathlib.Path(folder).glob("*/*"))
+    labels, start, before = [p.parent.name for p in paths], time.perf_counter(), Compiled.count
+    sbmtl_jax.FewShotClassifier("small").fit(paths, labels).predict(paths[:10])
+    print(f"{folder} {time.perf_counter() - start:.1f} s, {Compiled.count - before} compiled")
 """
 
 
@@ -45,6 +45,7 @@ def main() -> None:
     save_model(base._replace(pipeline=dataclasses.replace(base.pipeline, image_size=28)), "base28")
 
     small, saved = "predict --model=small --query=ten", "predict --classifier=saved"
+    fast = "evaluate --data=many --model=fast --queries=5 --episodes=50"
     jobs = {
         "`--help`": "--help",
         "fit 5 classes × 5, cold": "fit --model=small --support=five --out=saved",
@@ -57,15 +58,17 @@ def main() -> None:
         "shots 10, 1, 3 and 7, 10 queries": f"{small} --support=unequal",
         "100 classes × 1, 10 queries": f"{small} --support=hundred",
         "250 classes × 10, cached": f"{small} --support=many",
-        "the limits: 1,000 classes × 10, `base` at 28 px": "fit --model=base28 --support=photos --out=limits",
-        "evaluate `fast`, 100 episodes, 2-way 1-shot, 160 px": "evaluate --data=many --model=fast --ways=2 --shots=1 --queries=5 --image_size=160 --episodes=100",
-        "evaluate `fast`, 20 episodes, 100-way 5-shot": "evaluate --data=many --model=fast --ways=100 --queries=5 --episodes=20",
+        "1,000 classes × 10, `base` at 28 px": "fit --model=base28 --support=photos --out=limits",
+        "evaluate 2-way 1-shot at 160 px": f"{fast} --ways=2 --shots=1 --image_size=160",
+        "evaluate 100-way 5-shot": f"{fast} --ways=100",
     }
     print(markdown(["job", "seconds", "peak GB"], []))
     for title, command in jobs.items():
         _, seconds, peak = run_process("-m", "sbmtl_jax", *command.split(), SBMTL_CACHE="cache")
         print(f"| {title} | {seconds:.1f} | {peak:.2f} |", flush=True)
-    print("In Python:", run_process("-c", IN_PYTHON, *shapes, SBMTL_CACHE="cache")[0])
+    print(
+        "\nIn one Python process:\n", run_process("-c", IN_PYTHON, *shapes, SBMTL_CACHE="cache")[0]
+    )
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
         for job in jobs:
             pixels = fingerprint([frames.digests[i].hex() for i in used[job.variant.sampler]])
             held.enter_context(files.run_folder(job.out, {**job.identity, "pixels": pixels}, owner))
-        _run(evaluator, [job.log for job in jobs], config.episodes)
+        _run(evaluator, {str(job.out): job.log for job in jobs}, config.episodes)
         return [job.finish(evaluator) for job in jobs if owner]
 
 
@@ -141,16 +141,16 @@ class _Job:
         return results
 
 
-def _run(evaluator: Evaluator, logs: list[Path], episodes: int) -> None:
+def _run(evaluator: Evaluator, logs: dict[str, Path], episodes: int) -> None:
     """Appends a line to each variant's log for each episode that any of them lacks."""
     owner = devices.is_first_process()
-    kept = [files.read_lines(log) if owner else [] for log in logs]
-    start = int(devices.gather(np.array(min(map(len, kept))))[0])
+    kept = {name: files.read_lines(log) if owner else [] for name, log in logs.items()}
+    start = int(devices.gather(np.array(min(map(len, kept.values()))))[0])
     if start == episodes:
         return
     if owner:
-        for log, lines in zip(logs, kept, strict=True):
-            files.write_lines(log, lines)
+        for name, log in logs.items():
+            files.write_lines(log, kept[name])
     evaluator.embed_images(range(start, episodes))
 
     def clock() -> float:
@@ -162,7 +162,7 @@ def _run(evaluator: Evaluator, logs: list[Path], episodes: int) -> None:
             before, last = last, clock()
             # Variants that share their work have no time of their own.
             seconds = round(last - before, 6) if len(logs) == 1 else None
-            for log, lines, x in zip(logs, kept, logits.values(), strict=True):
+            for name, x in logits.items():
                 if not np.isfinite(x).all():
                     raise Diverged(f"The scores of episode {index} are NaN; check the model.")
                 confidence = 1 / np.exp(x - x.max(axis=1, keepdims=True)).sum(axis=1, dtype=float)
@@ -170,8 +170,8 @@ def _run(evaluator: Evaluator, logs: list[Path], episodes: int) -> None:
                     "predicted": x.argmax(axis=1).tolist(),
                     "confidence": confidence.round(4).tolist(),
                 }
-                if owner and index >= len(lines):
-                    files.append_lines(log, [{"episode": index, **line, "seconds": seconds}])
+                if owner and index >= len(kept[name]):
+                    files.append_lines(logs[name], [{"episode": index, **line, "seconds": seconds}])
             advance(1)
 
 

@@ -48,7 +48,7 @@ class Probe(Branch):
 
     @full_precision
     def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
-        x, targets = self.views(support.embedding), support.targets
+        x, targets = self.views(support.embedding), jnp.asarray(support.targets)
         mask, shots = support_mask(targets), targets.sum(axis=0)
         ways = jnp.count_nonzero(shots)
         shares = targets @ (1 / jnp.maximum(shots, 1)) / ways

@@ -135,7 +135,7 @@ class Trainer:
         }
         params = optax.apply_updates(state["params"], updates)
         # A gradient that is not finite has spoilt the weights, even where the loss is finite.
-        loss += 0 * optax.tree.sum(params)
+        loss += 0 * optax.tree.sum((params, statistics))
         metrics = {"loss": loss, "accuracy": 100 * accuracy}
         return {"params": params, "statistics": statistics, "adam": adam}, metrics
 

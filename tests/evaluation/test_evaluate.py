@@ -70,8 +70,8 @@ def test_sharing_an_adaptation_changes_no_result(folder, tmp_path):
     data, model = open_images(folder), tiny.paper_model()
     changes = [{"method": "sbmtl"}, {"method": "linear_mtl"}, {"grouping": "by_label"}]
     runs = [
-        Evaluation(dataclasses.replace(CONFIG, **change), model, tmp_path / str(i))
-        for i, change in enumerate(changes)
+        Evaluation(dataclasses.replace(CONFIG, **change), model, tmp_path / name)
+        for name, change in zip("bca", changes, strict=True)
     ]
     results = evaluate_together(data, runs)
     evaluate(runs[1].config, data, model, tmp_path / "alone")

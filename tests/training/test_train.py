@@ -23,12 +23,13 @@ META += (
     "--episodes_per_step=3",
     "--meta_steps=12",
     "--checkpoint_seconds=0",
-    "--learning_rate=1e-4",
 )
+# With weights that stay put, rounding cannot grow from step to step.
+STILL = "--learning_rate=0"
 
 
-def arguments(folder, out):
-    return ["train", *META, f"--data={folder}", f"--out={out}"]
+def arguments(folder, out, *more):
+    return ["train", *META, f"--data={folder}", f"--out={out}", *more]
 
 
 def wait_for_checkpoint(process, out):
@@ -42,6 +43,13 @@ def unbroken(folder, tmp_path_factory):
     out = tmp_path_factory.mktemp("unbroken")
     assert main(arguments(folder, out)) == 0
     return out
+
+
+@pytest.fixture(scope="module")
+def one_device(folder, tmp_path_factory):
+    out = tmp_path_factory.mktemp("one_device")
+    assert main(arguments(folder, out, STILL)) == 0
+    return first_moment(out)
 
 
 def first_moment(out):
@@ -68,9 +76,9 @@ def test_a_run_killed_with_sigkill_ends_as_one_never_stopped(folder, unbroken, t
 
 
 def test_four_devices_save_on_sigterm_and_one_resumes_to_the_same_gradient(
-    folder, unbroken, tmp_path
+    folder, one_device, tmp_path
 ):
-    process = tiny.start(*arguments(folder, tmp_path), JAX_NUM_CPU_DEVICES="4")
+    process = tiny.start(*arguments(folder, tmp_path, STILL), JAX_NUM_CPU_DEVICES="4")
     while (
         not (tmp_path / "checkpoints/meta/7").exists()
         and not (tmp_path / "checkpoints/meta/8").exists()
@@ -79,13 +87,13 @@ def test_four_devices_save_on_sigterm_and_one_resumes_to_the_same_gradient(
         time.sleep(0.005)
     process.terminate()
     assert "Saved meta step" in tiny.finish(process, 128 + signal.SIGTERM)[1]
-    assert main(arguments(folder, tmp_path)) == 0
-    tiny.assert_close(first_moment(tmp_path), first_moment(unbroken), 1e-2)
+    assert main(arguments(folder, tmp_path, STILL)) == 0
+    tiny.assert_close(first_moment(tmp_path), one_device, 1e-4)
 
 
-def test_two_processes_give_the_gradient_of_one(folder, unbroken, tmp_path):
-    tiny.two_processes(*arguments(folder, tmp_path))
-    tiny.assert_close(first_moment(tmp_path), first_moment(unbroken), 1e-2)
+def test_two_processes_give_the_gradient_of_one(folder, one_device, tmp_path):
+    tiny.two_processes(*arguments(folder, tmp_path, STILL))
+    tiny.assert_close(first_moment(tmp_path), one_device, 1e-4)
     assert len(files.read_lines(tmp_path / "metrics.jsonl")) == 1
 
 
