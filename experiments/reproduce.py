@@ -85,7 +85,11 @@ class Models:
     def on_label_groups(self, shots: int, sbmtl: Model) -> Model:
         if not self.scale.short:
             return self._train("by_label", self.pretrained(), shots, grouping="by_label")
-        model = self._train("by_label", sbmtl, shots, grouping="by_label", stages=("head",))
+        # Answering by elimination takes longer to learn, and a step has a fifth as many graphs.
+        longer = {"head_steps": 5 * self.config.head_steps, "learning_rate": 0.005}
+        model = self._train(
+            "by_label", sbmtl, shots, grouping="by_label", stages=("head",), **longer
+        )
         return model._replace(weights={**sbmtl.weights, "head": model.weights["head"]})
 
     def protonet(self, shots: int) -> Model:
