@@ -54,7 +54,7 @@ SCALES = {
     "two_cores": Scale(
         "two_cores.flags",
         (Cell(5, False, 100, True), Cell(20, False, 50, False), Cell(5, True, 100, False)),
-        protonet_steps=400,
+        protonet_steps=600,
         short=True,
     ),
     "miniature": Scale("miniature.flags", (Cell(2, False, 2, True),), 2, short=True, queries=2),

@@ -66,6 +66,11 @@ class LabelConfig(Settings):
         "auto", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
     )
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seed >= 2**32:
+            raise InputError(f"--seed is {self.seed}; it must be less than {2**32}.")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _RunConfig(LabelConfig):

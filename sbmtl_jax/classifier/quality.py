@@ -76,7 +76,7 @@ def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) ->
         if answer.probabilities[guess] > max(0.5, _MISLABELLED_ODDS * answer.probabilities[truth])
     ]
     return {
-        "balanced_accuracy": float(np.mean(recalls)) if recalls else None,
+        "balanced_accuracy": float(np.mean(recalls)) if len(recalls) > 1 else None,
         "folds": fold_count,
         "classes": classes,
         "mislabelled": sorted(mislabelled, key=lambda image: -image["confidence"]),

@@ -53,6 +53,7 @@ def _summary(results: dict, config: EvaluateConfig) -> str:
         f"{results['accuracy']:.2f}% ± {results['ci95']:.2f} on {results['data']['name']}",
         f"{config.episodes} episodes, {config.episode.ways}-way {config.episode.shots}-shot",
         ("pretrained " if model["pretrained"] else "") + " and ".join(model["encoders"]),
-        "transductive" if config.transductive else "inductive",
+        "transductive" if config.transductive and config.method != "ft_last1" else "inductive",
+        *["trained on label groups"] * model["trained_on_label_groups"],
     ]
     return "; ".join(parts + ["READS QUERY LABELS"] * results["reads_query_labels"])

@@ -76,6 +76,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Stopped as error:
         message, status = str(error), 128 + signal.SIGTERM
     except KeyboardInterrupt:
-        message, status = "Interrupted; the same command resumes.", 128 + signal.SIGINT
+        message, status = "Interrupted.", 128 + signal.SIGINT
     print(f"sbmtl: {message}", file=sys.stderr)
     return status

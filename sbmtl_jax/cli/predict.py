@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from absl.flags import DEFINE_boolean, FlagValues
 
 from sbmtl_jax.cli import fit, flags
+from sbmtl_jax.config import LabelConfig
 from sbmtl_jax.data.sets import LabelColumns
 from sbmtl_jax.errors import InputError
 
@@ -38,7 +39,8 @@ def run(values: FlagValues) -> int:
     flags.require(values, "query", "out")
     if bool(values.support) == bool(values.classifier):
         raise InputError("Give either --support, with labelled images, or a saved --classifier.")
-    for name in ("model", "seed", *(field.name for field in dataclasses.fields(LabelColumns))):
+    fields = (*dataclasses.fields(LabelConfig), *dataclasses.fields(LabelColumns))
+    for name in ("model", *(field.name for field in fields)):
         if values.classifier and values[name].present:
             raise InputError(f"--{name} is fixed when a --classifier is fitted; drop it.")
 
@@ -53,7 +55,7 @@ def run(values: FlagValues) -> int:
         raise InputError(f"--out={out} is the name of the report; give a .csv file.")
     if values.support and out.resolve() == Path(values.support).expanduser().resolve():
         raise InputError(f"--out={out} is also --support; choose another --out.")
-    fit.check_output(out, "a table of predictions", holds_predictions)
+    fit.check_output(out, "an unedited table of predictions", holds_predictions)
     fit.check_output(out.with_suffix(".html"), "a report", _is_report)
 
     from sbmtl_jax.classifier.estimator import FewShotClassifier
@@ -86,20 +88,23 @@ def _write(classifier: "FewShotClassifier", outcomes: "Iterable[tuple]", out: Pa
     from sbmtl_jax.reports.prediction_page import PredictionPage
     from sbmtl_jax.reports.predictions import prediction_table
 
-    classes, unreadable = [str(name) for name in classifier.classes_], 0
+    classes, unreadable, labelled = [str(name) for name in classifier.classes_], 0, 0
     page = PredictionPage(classes, str(classifier.model), classifier.transductive)
     with prediction_table(out, classes) as table:
         for path, outcome in outcomes:
             if isinstance(outcome, UnreadableImage):
                 table.add_unreadable(path, outcome.reason)
                 page.add_unreadable(portable(path), outcome.reason)
-                unreadable += 1
+                unreadable, problem = unreadable + 1, f"{path}: {outcome.reason}"
                 continue
+            labelled += 1
             probabilities, unfamiliar = outcome.probabilities, classifier.past_threshold(outcome)
             table.add(path, probabilities, None if classifier.threshold_ is None else unfamiliar)
             label, confidence = classes[probabilities.argmax()], probabilities.max()
             page.add(
                 Path(path), portable(path), label, confidence, outcome.unfamiliarity, unfamiliar
             )
+        if not labelled and out.exists():
+            raise InputError(f"No image could be read, so {out} stays as it was ({problem}).")
     page.write(out.with_suffix(".html"), classifier.quality_)
     return unreadable

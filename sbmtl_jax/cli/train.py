@@ -4,12 +4,17 @@ sbmtl train --flagfile=experiments/configs/paper.flags --data=miniimagenet/train
 """
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from absl.flags import FlagValues
 
 from sbmtl_jax.cli import flags
 from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.data.sets import LabelColumns
+from sbmtl_jax.errors import InputError
+
+if TYPE_CHECKING:
+    from sbmtl_jax.method.pipeline import Model
 
 
 def define(values: FlagValues) -> None:
@@ -36,10 +41,25 @@ def run(values: FlagValues) -> None:
     held_out = values.validation_data or validation_beside(values.data)
     validation = open_images(held_out, columns) if held_out and config.validation_episodes else None
 
-    from sbmtl_jax.runtime import devices, model_file
+    from sbmtl_jax.runtime import devices
     from sbmtl_jax.training.train import train
 
     devices.join_processes()
-    model = model_file.load_model(values.model) if values.model else None
+    model = _starting_model(values, config) if values.model else None
     train(config, data, values.out, validation, model)
     print(Path(values.out) / "model.safetensors")
+
+
+def _starting_model(values: FlagValues, config: TrainConfig) -> "Model":
+    """`--model`, with the inner loop that the flags ask for. They cannot change its encoders."""
+    from sbmtl_jax.method.recipes import with_fine_tuning
+    from sbmtl_jax.runtime.model_file import load_model
+    from sbmtl_jax.training.train import SHAPING_SETTINGS, make_pipeline
+
+    model = load_model(values.model)
+    given = [f"--{name}" for name in SHAPING_SETTINGS if values[name].present]
+    if given and make_pipeline(config).encoders != model.pipeline.encoders:
+        raise InputError(f"--model is not the model that {', '.join(given)} would make; drop one.")
+    flags_by_field = {field: values[f"inner_{field}"] for field in ("optimizer", "learning_rate")}
+    loop = {field: flag.value for field, flag in flags_by_field.items() if flag.present}
+    return model._replace(pipeline=with_fine_tuning(model.pipeline, **loop))

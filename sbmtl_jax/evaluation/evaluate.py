@@ -44,22 +44,23 @@ def configure(model: Model, config: EvaluateConfig) -> Pipeline:
     """The pipeline that `config` asks of a model. Refuses what the model cannot do."""
     pipeline = recipes.as_method(model.pipeline, config.method) if config.method else model.pipeline
     pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
-    loop = {"clean_copies": config.clean_copies} if config.clean_copies > 1 else {}
+    loop: dict = {"clean_copies": config.clean_copies} if config.clean_copies > 1 else {}
     if config.inner_epochs is not None:
-        loop |= {"epochs": config.inner_epochs, "augmented_epochs": config.inner_epochs}
+        epochs = config.inner_epochs
+        loop |= {"epochs": epochs, "augmented_epochs": epochs, "max_steps": None}
     if loop and not any(isinstance(branch, FineTune) for branch in pipeline.branches):
         flag = "inner_epochs" if "epochs" in loop else "clean_copies"
         raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
     if config.augment and not any(branch.augmented_output for branch in pipeline.branches):
         raise InputError("--augment is for fine-tuning, and this model has none; drop it.")
-    pipeline = recipes.with_fine_tuning(pipeline, **loop)  # type: ignore[arg-type]
+    pipeline = recipes.with_fine_tuning(pipeline, **loop)
     recipes.check_head(pipeline, config.episode.ways, config.grouping)
     return pipeline if config.transductive else recipes.inductive(pipeline)
 
 
 def evaluate(config: EvaluateConfig, data: ImageSet, model: Model, out: str | Path) -> dict:
     """Evaluates a model, resuming whatever of this run `out` holds. Returns `results.json`."""
-    return evaluate_together(data, [Evaluation(config, model, Path(out))])[0]
+    return evaluate_together(data, [Evaluation(config, model, Path(out).expanduser())])[0]
 
 
 def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list[dict]:

@@ -122,8 +122,6 @@ def inductive(pipeline: Pipeline) -> Pipeline:
 
 def as_method(pipeline: Pipeline, method: str) -> Pipeline:
     """Rearranges a trained model as one of the paper's methods."""
-    if method == "linear_mtl":
-        return dataclasses.replace(pipeline, head=SoftmaxSum())
     if method == "protonet":
         if not isinstance(pipeline.branches[0], Prototypes):
             raise InputError("--method=protonet needs a model from sbmtl train --method=protonet.")
@@ -132,6 +130,8 @@ def as_method(pipeline: Pipeline, method: str) -> Pipeline:
         raise InputError(f"--method={method} needs a model from sbmtl train --method=sbmtl.")
     if method == "sbmtl":
         return pipeline
+    if method == "linear_mtl":
+        return dataclasses.replace(pipeline, head=SoftmaxSum())
     encoder = pipeline.branches[-1].encoders[0]
     assert isinstance(encoder, ResNetEncoder)
     branch = FineTune(name=SUPERVISED, encoders=(encoder,), loop=_BENCHMARK_LOOP)

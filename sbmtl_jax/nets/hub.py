@@ -26,9 +26,9 @@ _RESNETS = {
 
 def find_file(source: str, filename: str) -> Path:
     """Looks in a folder, under $SBMTL_ENCODERS, in the hub's cache and then on the hub."""
-    folders = [Path(source)]
+    folders = [Path(source).expanduser()]
     if "SBMTL_ENCODERS" in os.environ:
-        folders.append(Path(os.environ["SBMTL_ENCODERS"]) / source)
+        folders.append(Path(os.environ["SBMTL_ENCODERS"]).expanduser() / source)
     for folder in folders:
         if (folder / filename).is_file():
             return folder / filename

@@ -21,8 +21,21 @@ def _as_text(cell: str, prefix: str = "'") -> str:
 
 
 def holds_predictions(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(64).replace(b'"', b"").startswith(b"path,label,confidence,p_")
+    """Whether it is a table as we write it, and so holds none of the user's own work.
+
+    A spreadsheet saves the header without quotes, and a corrected label is not the likeliest.
+    """
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        if not file.readline(2**24).startswith('"path","label","confidence","p_'):
+            return False
+        file.seek(0)
+        rows = csv.reader(file)
+        header = next(rows)
+        columns = {_as_text(name.removeprefix("p_")): i for i, name in enumerate(header[3:-2], 3)}
+        # The confidence is the label's probability. An unreadable image has neither.
+        return header[-1] == "error" and all(
+            len(row) == len(header) and row[2] == row[columns.get(row[1], 1)] for row in rows
+        )
 
 
 class PredictionTable:
@@ -53,15 +66,20 @@ def prediction_table(path: Path, classes: Sequence[str]) -> Iterator[PredictionT
 def quality_text(quality: dict) -> str:
     if quality["balanced_accuracy"] is None:
         lines = [
-            "With one image or group a class, accuracy cannot be estimated and no image can be "
-            "flagged as unfamiliar; label a second of each."
+            "Accuracy cannot be estimated where a class has one image or group, and with one in "
+            "every class no image is flagged as unfamiliar; label a second of each."
         ]
     else:
         lines = [
             f"Balanced accuracy: {quality['balanced_accuracy']:.1f}% "
-            f"({quality['folds']}-fold cross-validation on the labelled images)",
-            "recall  precision  images  class",
+            f"({quality['folds']}-fold cross-validation on the labelled images)"
         ]
+        if left_out := sum(row["recall"] is None for row in quality["classes"]):
+            lines.append(
+                f"That leaves out {left_out} of {len(quality['classes'])} classes, which have one "
+                "image or group and may do much worse; label a second of each."
+            )
+        lines.append("recall  precision  images  class")
         weakest_first = sorted(quality["classes"], key=lambda row: row["recall"] or 0)
         lines += [
             f"{_percent(row['recall']):>6}  {_percent(row['precision']):>9}  {row['images']:6}  "

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -27,6 +28,7 @@ from sbmtl_jax.types import Embedding
 # Raise it when the same encoder, weights and pixels come to give other outputs.
 _VERSION = 1
 _DEFAULT_GIGABYTES = 5
+_OUR_FILE = re.compile(r"[0-9a-f]{16,32}|\.[0-9a-f]{32}\.tmp")
 Row = dict[str, np.ndarray]
 
 
@@ -65,7 +67,8 @@ class DiskCache:
     def _prune(self) -> None:
         """Makes room for a tenth of the limit, which is what may be written before the next."""
         entries = []
-        for path in self.folder.glob("*/*"):
+        # The folder might be one of the user's own.
+        for path in filter(lambda path: _OUR_FILE.fullmatch(path.name), self.folder.glob("*/*")):
             with contextlib.suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime_ns, status.st_size, path))

@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sbmtl_jax.data.frames import CORES
+from sbmtl_jax.errors import InputError
 from sbmtl_jax.runtime.files import cache_folder
 
 _AXIS = "episodes"
@@ -33,6 +34,11 @@ def join_processes() -> None:
     """Starts `jax.distributed` if the environment says that this is one process of several."""
     environment = os.environ
     if "JAX_NUM_PROCESSES" in environment:
+        for name in ("JAX_PROCESS_ID", "JAX_COORDINATOR_ADDRESS"):
+            if name not in environment:
+                raise InputError(
+                    f"JAX_NUM_PROCESSES is set and {name} is not; set both or neither."
+                )
         jax.distributed.initialize(
             num_processes=int(environment["JAX_NUM_PROCESSES"]),
             process_id=int(environment["JAX_PROCESS_ID"]),

@@ -65,7 +65,7 @@ def append_lines(path: Path, records: list[dict]) -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("SBMTL_CACHE") or Path.home() / ".cache" / "sbmtl")
+    return Path(os.environ.get("SBMTL_CACHE") or "~/.cache/sbmtl").expanduser()
 
 
 @contextlib.contextmanager

@@ -139,7 +139,7 @@ def unpack_model(header: dict, weights: dict, parts: Iterable[type] = ()) -> Mod
 
 
 def save_model(model: Model, path: str | Path) -> None:
-    write_file(Path(path), "model", *pack_model(model))
+    write_file(Path(path).expanduser(), "model", *pack_model(model))
 
 
 def load_model(name: str | os.PathLike, parts: Iterable[type] = ()) -> Model:

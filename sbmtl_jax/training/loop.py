@@ -191,8 +191,8 @@ def run_stage(stage: Stage, config: TrainConfig, out: Path) -> Weights:
                 log.recent.append(trainer.step(rounds))
                 if not math.isfinite(log.recent[-1]["loss"]):
                     raise Diverged(
-                        f"The {stage.name} loss became NaN at step {step}, and {out} keeps the "
-                        "last good checkpoint; lower --learning_rate or --inner_learning_rate."
+                        f"The {stage.name} loss became NaN at step {step}, and no checkpoint was "
+                        "replaced; lower --learning_rate or --inner_learning_rate, in a new --out."
                     )
                 if step in validations and stage.validate:
                     log.write(step, validation_accuracy=stage.validate(trainer.weights))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint, keep_classes
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sets import ImageSet
-from sbmtl_jax.errors import InputError
+from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.encoders import ResNetEncoder
 from sbmtl_jax.method.heads import SoftmaxSum
@@ -27,6 +28,8 @@ from sbmtl_jax.training.stored_scores import head_stage
 
 # These change how a run is carried out or watched, not what it computes.
 _NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations")
+# These make a pipeline, so a model that is given has settled them.
+SHAPING_SETTINGS = ("method", "depths", "width", "adapted_blocks", "encoders")
 _PRETRAINED = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 
 
@@ -64,7 +67,7 @@ def train(
         validation: held-out classes. If None, a fifth of the classes of `data` are held out.
         model: in place of `config.method`, a pipeline to train or a model to go on training.
     """
-    out = Path(out)
+    out = Path(out).expanduser()
     start = model if isinstance(model, Model) else None
     pipeline = model.pipeline if isinstance(model, Model) else model or make_pipeline(config)
     pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
@@ -73,6 +76,11 @@ def train(
     identity = _identity(config, pipeline, start, data, validation)
     files.check_run_folder(out, identity)
     names = _with_earlier_stages(wanted, out)
+    for encoder in pipeline.encoders:
+        if not start and encoder.name in _STAGES and encoder.name not in names:
+            logging.getLogger(__name__).warning(
+                "Without the %s stage or a --model, that encoder is not pre-trained.", encoder.name
+            )
 
     if start:
         weights = start.weights
@@ -88,8 +96,16 @@ def train(
     with files.run_folder(out, identity, devices.is_first_process()), devices.one_blas_thread():
         if devices.is_first_process():
             files.write_json(out / "stages.json", names)
-        for name in names:
-            trained = run_stage(_STAGES[name](run, weights), config, out)
+        for done, name in enumerate(names):
+            try:
+                trained = run_stage(_STAGES[name](run, weights), config, out)
+            except Diverged as error:
+                if not done:
+                    raise
+                earlier, left = out / f"after_{names[done - 1]}.safetensors", ",".join(names[done:])
+                raise Diverged(
+                    f"{error} To keep the earlier stages, add --model={earlier} --stages={left}."
+                ) from None
             # Pre-training keeps its encoder, and drops the head that it was trained under.
             kept = trained if name in ("meta", "head") else {}
             weights = {
@@ -97,14 +113,21 @@ def train(
                 **kept,
                 "encoders": {**weights["encoders"], **trained["encoders"]},
             }
-        record = {**identity, "stages": names, "pipeline": None}
-        if start:
-            record["earlier"] = start.training
-            record["grouping"] = "by_label" if start.trained_on_label_groups else config.grouping
-        result = Model(pipeline, weights, {k: v for k, v in record.items() if v is not None})
-        if devices.is_first_process():
-            model_file.save_model(result, out / "model.safetensors")
+            result = Model(pipeline, weights, _record(identity, names[: done + 1], start))
+            if devices.is_first_process():
+                stem = "model" if name == names[-1] else f"after_{name}"
+                model_file.save_model(result, out / f"{stem}.safetensors")
     return result
+
+
+def _record(identity: dict, names: list[str], start: Model | None) -> dict:
+    """What a model file says of its training."""
+    record = {**identity, "stages": names, "pipeline": None}
+    if start:
+        record |= {"earlier": start.training, **dict.fromkeys(SHAPING_SETTINGS)}
+        if start.trained_on_label_groups:
+            record["grouping"] = "by_label"
+    return {name: value for name, value in record.items() if value is not None}
 
 
 _STAGES = {

@@ -130,3 +130,37 @@ def test_help_imports_no_jax():
     assert "--transductive" in subprocess.check_output(
         [sys.executable, "-c", script], text=True, encoding="utf-8"
     )
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace('.png","class0"', '.png","class1"', 1),
+        lambda text: text.replace('.png","class0"', '.png","a new class"', 1),
+        lambda text: text.replace('"', ""),
+    ],
+    ids=["corrected", "new class", "saved by a spreadsheet"],
+)
+def test_edited_predictions_are_never_replaced(job, tmp_path, capsys, edit):
+    assert main(job) == 0
+    edited = edit((tmp_path / "out.csv").read_text())
+    (tmp_path / "out.csv").write_text(edited)
+    assert main(job) == 2
+    assert "not an unedited table" in capsys.readouterr().err
+    assert (tmp_path / "out.csv").read_text() == edited
+
+
+def test_a_run_that_labels_nothing_keeps_the_earlier_output(job, tmp_path, capsys):
+    (tmp_path / "photos.zip").write_bytes(b"PK")
+    assert main([*job, "--query=photos.zip"]) == 3
+    assert main(job) == 0
+    before = rows()
+    assert main([*job, "--query=photos.zip"]) == 2
+    assert "No image could be read" in capsys.readouterr().err and rows() == before
+
+
+def test_the_estimate_says_which_classes_it_leaves_out(job, tmp_path, capsys):
+    for path in sorted(tmp_path.glob("labelled/class0/*"))[1:]:
+        path.unlink()
+    assert main(job) == 0
+    assert "leaves out 1 of 6 classes" in capsys.readouterr().out

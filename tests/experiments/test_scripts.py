@@ -31,8 +31,8 @@ def test_a_researchers_own_head_trains_and_evaluates(anyway_file, tmp_path):
     assert head["resnet_probe"] > 2
 
 
-@pytest.mark.parametrize("name", ["paper", "smoke", "two_cores"])
-def test_the_flagfiles_train_the_papers_model(name):
+@pytest.mark.parametrize(("name", "width"), [("paper", 64), ("smoke", 64), ("two_cores", 32)])
+def test_the_flagfiles_train_the_papers_model(name, width):
     config = from_flagfile(TrainConfig, tiny.ROOT / f"experiments/configs/{name}.flags")
-    pipeline, paper = make_pipeline(config), make_pipeline(TrainConfig())
+    pipeline, paper = make_pipeline(config), make_pipeline(TrainConfig(width=width))
     assert (pipeline.branches, pipeline.head) == (paper.branches, paper.head)

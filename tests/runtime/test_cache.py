@@ -63,22 +63,26 @@ def test_a_damaged_entry_is_computed_again(tmp_path):
 
 
 def test_the_size_is_bounded_and_the_oldest_go_first(tmp_path):
-    cache = DiskCache(tmp_path, 50_000)
+    cache, mine = DiskCache(tmp_path, 50_000), tmp_path / "mine/features.npy"
+    mine.parent.mkdir()
+    mine.touch()
+    os.utime(mine, (0, 0))
     for i in range(100):
-        cache.put(f"{i:04}", {"x": np.zeros(1000, np.uint8)})
-        os.utime(tmp_path / "00" / f"{i:04}", (i, i))
+        cache.put(f"{i:032}", {"x": np.zeros(1000, np.uint8)})
+        os.utime(tmp_path / "00" / f"{i:032}", (i, i))
         assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 50_000
-    assert cache.get("0000") is None and cache.get("0099") and cache.get("0070")
+    assert [bool(cache.get(f"{i:032}")) for i in (0, 70, 99)] == [False, True, True]
+    assert mine.exists()
 
 
 def test_runs_that_share_a_cache_never_read_a_partial_entry(tmp_path):
     def run(seed):
         cache, hits = DiskCache(tmp_path, 10**6), 0
         for key in np.random.default_rng(seed).integers(30, size=200):
-            if row := cache.get(f"{key:04}"):
+            if row := cache.get(f"{key:032}"):
                 np.testing.assert_array_equal(row["x"], np.full(10_000, key))
                 hits += 1
-            cache.put(f"{key:04}", {"x": np.full(10_000, key)})
+            cache.put(f"{key:032}", {"x": np.full(10_000, key)})
         return hits
 
     assert all(ThreadPoolExecutor(3).map(run, range(3)))

@@ -134,6 +134,20 @@ def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(folder, tmp_path):
     assert not (tmp_path / "model.safetensors").exists()
 
 
+def test_the_stages_before_a_nan_can_be_taken_up(folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    both = ("--stages=supervised,meta", "--inner_learning_rate=1e38")
+    assert main(arguments(folder, "~/first", *both)) == 1
+    remedy = [f"--model={tmp_path / 'first/after_supervised.safetensors'}", "--stages=meta"]
+    assert " ".join(remedy) in capsys.readouterr().err
+    assert main(arguments(folder, "~/second", *remedy, "--width=8")) == 2
+    assert main(arguments(folder, "~/second", *remedy, "--inner_learning_rate=0.01")) == 0
+    before, after = (load_model(tmp_path / x) for x in (remedy[0].partition("=")[2], "second"))
+    np.testing.assert_equal(*(m.weights["encoders"]["supervised"] for m in (before, after)))
+    assert after.pipeline.branches[0].loop.learning_rate == 0.01
+
+
 def test_the_any_way_gnn_trains_on_varied_episodes(folder, tmp_path):
     config = supervised(stages=("head",), head_episodes=6, head_steps=100, learning_rate=0.01)
     trained = train(config, open_images(folder), tmp_path, model=tiny.anyway_model().pipeline)
