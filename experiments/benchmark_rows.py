@@ -26,8 +26,8 @@ class Row:
 
 _ALL = ("tuned", "compiled", "plain")
 ROWS = {
-    "episode_224": Row("test episode, 224 px", "episode", repeats=4, rivals=_ALL),
-    "episode_84": Row("test episode, 84 px", "episode", 84, repeats=6, rivals=_ALL),
+    "episode_224": Row("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
+    "episode_84": Row("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
     "shots_20": Row("20 shots, 84 px", "episode", 84, 20, repeats=2),
     "shots_50": Row("50 shots, 84 px", "episode", 84, 50),
     "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True),
@@ -37,7 +37,7 @@ ROWS = {
     "supervised": Row("supervised step of 16 images, 224 px", "supervised", repeats=8),
     "resnet": Row("ResNet-18 features, a JPEG", "resnet", repeats=2),
     "vit": Row("DINOv2 features, a JPEG", "vit"),
-    "fast": Row("`fast`, an episode on cached features", "fast", repeats=400, rivals=()),
+    "fast": Row("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
     "launch": Row("`sbmtl evaluate` to its first episode", "launch", rivals=()),
     # One inner epoch needs the memory of any number.
     "memory_test": Row("50 shots, augmented, 224 px, 1 epoch", "episode", 224, 50, True, 1, (), 1),

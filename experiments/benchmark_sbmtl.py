@@ -1,6 +1,7 @@
 """sbmtl's side of one row of benchmark.py. It leaves its weights for PyTorch, and prints JSON."""
 
 import dataclasses
+import itertools
 import json
 import os
 import sys
@@ -84,9 +85,10 @@ def episode(row: Row, scratch: Path, at_once: str | None = None) -> dict:
         pipeline = recipes.with_fine_tuning(pipeline, augmented_epochs=row.inner_epochs)
     frames = decoded(scratch, pipeline.frame_size)
     run = evaluator(random_model(pipeline, scratch), frames, row, at_once and int(at_once))
-    count = row.repeats * run.at_once
-    warm_up = (lambda: list(run.logits(range(run.at_once)))) if row.repeats > 1 else None
-    return timed(lambda: list(run.logits(range(count))), count, warm_up)
+    # The evaluator takes its first round alone, which is the warm-up.
+    count, first = row.repeats * run.at_once, run.at_once * (row.repeats > 1)
+    results = run.logits(range(first + count))
+    return timed(lambda: list(results), count, lambda: list(itertools.islice(results, first)))
 
 
 def training_step(row: Row, scratch: Path) -> dict:

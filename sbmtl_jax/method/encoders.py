@@ -31,7 +31,9 @@ class ResNetEncoder(Encoder):
 
     @property
     def title(self) -> str:
-        return self.source or f"ResNet-{(2 + self.net.bottleneck) * sum(self.net.depths) + 2}"
+        layers = (2 + self.net.bottleneck) * sum(self.net.depths) + 2
+        width = "" if self.net.width == ResNet().width else f" of width {self.net.width}"
+        return self.source or f"ResNet-{layers}{width}"
 
     @property
     def view_sizes(self) -> tuple[int, ...]:

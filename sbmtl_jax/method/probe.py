@@ -79,16 +79,17 @@ class Probe(Branch):
         covariance = gram + intercept + jnp.diag(noise)
         inverse = spd_inverse(covariance)
         dual = inverse @ labels
+        offset, gain = _evening(dual, targets)
         prototypes = targets.T @ features
         anchors = _subsample(targets, _ANCHORS)
         return {
             "mean": mean,
             "scale": scale,
             "view_weights": view_weights,
-            "kernel": dual.T @ features,
-            "bias": sum_rows(dual),
+            "kernel": (dual * gain).T @ features,
+            "bias": (sum_rows(dual) + offset) * gain,
             "prototypes": _unit(prototypes),
-            "scores": labels - dual / jnp.diag(inverse)[:, None],
+            "scores": (labels - dual / jnp.diag(inverse)[:, None] + offset) * gain,
             "anchors": features[anchors],
             "anchor_mask": mask[anchors],
             "inverse": inverse
@@ -135,6 +136,22 @@ class Probe(Branch):
             return weights / weights.sum(), None
 
         return lax.scan(step, prior, length=self.weighing_steps)[0]
+
+
+def _evening(dual: Array, targets: Array) -> tuple[Array, Array]:
+    """An offset and a gain for each class's scores: 0 and 1 when the shots are equal.
+
+    Much of an image's unit length is its own, and a query shares none of that. It acts as a ridge
+    of about 1, which shrinks a small class's scores most, so that the class is seldom predicted.
+    The offset centres the scores that new images of all classes would get, and the gain undoes
+    the shrinking.
+    """
+    shots = targets.sum(axis=0)
+    ways, rarity = jnp.count_nonzero(shots), jnp.where(shots > 0, 1 / jnp.maximum(shots, 1), 0)
+    usual = rarity.sum() / ways
+    # Centring pushes a class's images away from its queries, and more so among few classes.
+    own_part = 1 + 0.8 / ways
+    return own_part * (targets @ (rarity - usual)) @ dual / ways, (1 + rarity) / (1 + usual)
 
 
 def _unit(x: Array) -> Array:

@@ -76,6 +76,8 @@ def departures(runs: Sequence[Run]) -> list[str]:
     ]
     if any(run.pretrained for run in runs):
         found.append("a pretrained encoder has seen far more than miniImageNet")
+    elif others := sorted({run.encoder for run in runs} - {published.ENCODER}):
+        found.append(f"the encoder is {' or '.join(others)}")
     if sizes := sorted({run.image_size for run in runs} - {published.IMAGE_SIZE}):
         found.append(f"images of {' or '.join(map(str, sizes))} px, not {published.IMAGE_SIZE}")
     return list(dict.fromkeys(found))

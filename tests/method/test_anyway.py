@@ -8,7 +8,7 @@ import pytest
 
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.probe import Probe
+from sbmtl_jax.method.probe import Probe, _evening
 from sbmtl_jax.types import Support
 from tests import tiny
 from tests.tiny import assert_close
@@ -112,14 +112,31 @@ def test_the_probe_is_weighted_ridge_with_leave_one_out_scores(copies):
     shots = targets.sum(axis=0)
     noise = branch.ridge * shots[labels] * np.mean(1 / shots)
 
+    def solve(kept):
+        return np.linalg.solve((gram + np.diag(noise))[kept][:, kept], centred[kept])
+
     def ridge(kept):
-        return gram[:, kept] @ np.linalg.solve(
-            (gram + np.diag(noise))[kept][:, kept], centred[kept]
-        )
+        return (gram[:, kept] @ solve(kept) + offset) * gain
 
     rows = np.arange(len(labels))
+    offset, gain = _evening(solve(rows), targets)
     assert_close(scores.queries, ridge(rows), 2e-3)
     assert_close(scores.support[:8], np.stack([ridge(rows != i)[i] for i in range(8)]), 2e-3)
+
+
+@pytest.mark.parametrize("shots", [(20, 2), (20, 20, 20, 1), (30, 8, 3, 1)], ids=str)
+def test_a_class_of_few_images_is_predicted_as_often_as_the_others(shots):
+    branch, rng, ways = probe(), np.random.default_rng(0), len(shots)
+    centres = 0.6 * rng.standard_normal((ways, sum(branch.encoders[0].view_sizes)), np.float32)
+
+    def draw(labels):
+        noise = rng.standard_normal(centres[labels].shape, np.float32)
+        return {"resnet": {"views": centres[labels] + noise}}
+
+    labels, asked = np.arange(ways).repeat(shots), np.arange(ways).repeat(50)
+    support, queries = Support(draw(labels), np.eye(ways, dtype=np.float32)[labels]), draw(asked)
+    scores = jax.jit(lambda: branch.score(branch.adapt({}, support, KEY), queries, None))()
+    assert (scores.queries.argmax(axis=1) == asked).reshape(ways, -1).mean(axis=1).min() > 0.9
 
 
 def test_the_view_that_separates_the_classes_gains_weight():
