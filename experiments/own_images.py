@@ -35,6 +35,7 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
         return FewShotClassifier(model).fit([x for part in parts for x in part], y)
 
     even, lopsided = fit([SHOTS] * KNOWN), fit([MOST] + [SHOTS] * (KNOWN - 1))
+    single, lone = fit([1] * KNOWN), fit([1] + [SHOTS] * (KNOWN - 1))
     answers = [answer for _, answer in even.stream(queries + withheld[:QUERIES])]
     flagged = np.array([even.past_threshold(answer) for answer in answers])
     is_new = np.arange(len(answers)) >= len(queries)
@@ -42,10 +43,11 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
     small = labels > 0
     even.set_params(transductive=True)
 
+    def recall(classifier: FewShotClassifier, rows: np.ndarray) -> float:
+        return classifier.score([queries[i] for i in np.arange(len(labels))[rows]], labels[rows])
+
     def gain(rows: np.ndarray) -> float:
-        return (
-            np.mean(even.predict([queries[i] for i in rows]) == labels[rows]) - right[rows].mean()
-        )
+        return recall(even, rows) - right[rows].mean()
 
     def folder(main: int, strays: int) -> np.ndarray:
         return np.append(
@@ -59,10 +61,8 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
         "withheld class flagged": flagged[is_new].mean(),
         "known classes flagged": flagged[~is_new].mean(),
         "AUROC": roc_auc_score(is_new, [answer.unfamiliarity for answer in answers]),
-        "small classes' recall, change": np.mean(
-            lopsided.predict(queries[QUERIES:]) == labels[small]
-        )
-        - right[small].mean(),
+        "recall of 8 beside 300, less beside 8": recall(lopsided, small) - right[small].mean(),
+        "recall of 1 beside 8, less beside 1": recall(lone, ~small) - recall(single, ~small),
         "transductive gain, one class": np.mean([gain(folder(c, 0)) for c in range(KNOWN)]),
         "transductive gain, 90% one class": np.mean([gain(folder(c, 7)) for c in range(KNOWN)]),
     }
