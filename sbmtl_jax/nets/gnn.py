@@ -1,9 +1,12 @@
 """The paper's graph neural network (equations 3 and 4)."""
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.nn.initializers import Initializer
 
 from sbmtl_jax.nets.layers import moments, standardize
 
@@ -49,18 +52,33 @@ class GraphConv(nn.Module):
     features: int
     width: int
     use_bias: bool
+    kernel_init: Initializer = nn.initializers.lecun_normal()
 
     @nn.compact
     def __call__(self, nodes: Array, mask: Array) -> Array:
         messages = adjacency(EdgeScores(self.width, name="edges")(nodes, mask), mask) @ nodes
-        dense = nn.Dense(self.features, use_bias=self.use_bias, name="dense")
+        dense = nn.Dense(self.features, self.use_bias, kernel_init=self.kernel_init, name="dense")
         return dense(jnp.concatenate([nodes, messages], axis=-1))
+
+
+def _voting(first_label: int) -> Initializer:
+    """An output layer that starts by counting the neighbours' labels.
+
+    From a random one the edges get no gradient until labels are read, and labels none until the
+    edges mean something, so training stays at chance for hundreds of episodes.
+    """
+
+    def init(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
+        votes = jnp.eye(*shape, k=-(shape[0] // 2 + first_label), dtype=dtype)
+        return 4 * votes + 0.1 * nn.initializers.lecun_normal()(key, shape, dtype)
+
+    return init
 
 
 class GNN(nn.Module):
     """From independent graphs [G, N, F] to each node's logits [G, N, ways].
 
-    mask [N] is false for nodes that are padding.
+    A node's last `ways` features are its label. mask [N] is false for nodes that are padding.
     """
 
     ways: int
@@ -69,11 +87,12 @@ class GNN(nn.Module):
 
     @nn.compact
     def __call__(self, nodes: Array, mask: Array) -> Array:
+        voting = _voting(nodes.shape[-1] - self.ways)
         for i in range(self.layers):
             new = GraphConv(self.width // 2, self.width, False, name=f"conv{i}")(nodes, mask)
             new = nn.leaky_relu(SetNorm(name=f"norm{i}")(new, mask))
             nodes = jnp.concatenate([nodes, new], axis=-1)
-        return GraphConv(self.ways, self.width, True, name="output")(nodes, mask)
+        return GraphConv(self.ways, self.width, True, voting, name="output")(nodes, mask)
 
 
 def classify_queries(gnn: GNN, support: Array, mask: Array, queries: Array, chunk: int) -> Array:
