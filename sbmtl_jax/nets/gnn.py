@@ -69,7 +69,7 @@ def _voting(first_label: int) -> Initializer:
     """
 
     def init(key: Array, shape: Any, dtype: Any = jnp.float32, out_sharding: Any = None) -> Array:
-        votes = jnp.eye(*shape, k=-(shape[0] // 2 + first_label), dtype=dtype)
+        votes = jnp.eye(shape[0], shape[1], -(shape[0] // 2 + first_label), dtype)
         return 4 * votes + 0.1 * nn.initializers.lecun_normal()(key, shape, dtype)
 
     return init
