@@ -134,8 +134,8 @@ class Trainer:
             for path, old in state["statistics"].items()
         }
         params = optax.apply_updates(state["params"], updates)
-        # A gradient that is not finite has spoilt the weights, even where the loss is finite.
-        loss += 0 * optax.tree.sum((params, statistics))
+        # A gradient that overflows spoils the state, even where the loss is finite.
+        loss += 0 * optax.tree.sum((params, statistics, adam[0].nu))
         metrics = {"loss": loss, "accuracy": 100 * accuracy}
         return {"params": params, "statistics": statistics, "adam": adam}, metrics
 

@@ -106,7 +106,7 @@ def test_an_episode_and_its_meta_gradient_agree_with_pytorch(exact):
 
 def test_an_inductive_answer_depends_on_no_other_query():
     pipeline, weights, _ = tiny.paper_model()
-    support, targets, queries = episode()[:3]
+    support, targets, queries = map(np.float32, episode()[:3])
     others = np.concatenate([queries[:1], 255 - queries[1:]])
 
     def change(pipeline):

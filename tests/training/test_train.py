@@ -149,9 +149,10 @@ def test_the_stages_before_a_nan_can_be_taken_up(folder, tmp_path, capsys, monke
 
 
 def test_the_any_way_gnn_trains_on_varied_episodes(folder, tmp_path):
-    config = supervised(stages=("head",), head_episodes=6, head_steps=100, learning_rate=0.01)
+    config = supervised(stages=("head",), head_episodes=6, head_steps=300, learning_rate=0.01)
+    config = dataclasses.replace(config, episodes_per_step=4, cosine_decay=True)
     trained = train(config, open_images(folder), tmp_path, model=tiny.anyway_model().pipeline)
-    first, last = files.read_lines(tmp_path / "metrics.jsonl")
+    first, *_, last = files.read_lines(tmp_path / "metrics.jsonl")
     assert (
         last["loss"] < first["loss"]
         and trained.weights["head"]["update"]["Dense_2"]["kernel"].any()
