@@ -21,7 +21,7 @@ class Row:
     @property
     def inner_steps(self) -> int:
         epochs, copies = (5, 18) if self.augment else (15, 1)
-        return -(-epochs * copies * WAYS * self.shots // 8)
+        return -(-(self.inner_epochs or epochs) * copies * WAYS * self.shots // 8)
 
 
 _ALL = ("tuned", "compiled", "plain")
@@ -31,7 +31,9 @@ ROWS = {
     "shots_20": Row("20 shots, 84 px", "episode", 84, 20, repeats=2),
     "shots_50": Row("50 shots, 84 px", "episode", 84, 50),
     "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True),
-    "augmented_50": Row("50 shots, augmented, 84 px", "episode", 84, 50, True),
+    "augmented_50": Row(
+        "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, inner_epochs=1
+    ),
     "meta": Row("meta-training step, 224 px", "meta", repeats=2),
     "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2),
     "supervised": Row("supervised step of 16 images, 224 px", "supervised", repeats=8),
