@@ -73,10 +73,8 @@ def main(_: list[str]) -> None:
         print(markdown(HEADER, []))
         for name in CHOSEN.value:
             results[name] = measure_row(name, scratch)
-            print(
-                markdown(cells(name, results[name], results["rate"]), []).splitlines()[0],
-                flush=True,
-            )
+            line, _ = markdown(cells(name, results[name], results["rate"]), []).splitlines()
+            print(line, flush=True)
         for size in BATCH_SIZES.value:
             found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
             print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second", flush=True)
