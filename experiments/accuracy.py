@@ -22,7 +22,7 @@ from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.heads import SoftmaxSum
 from sbmtl_jax.method.pipeline import Model
-from sbmtl_jax.runtime import devices, files
+from sbmtl_jax.runtime import files
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.model_file import load_model
 
@@ -50,7 +50,7 @@ def load_models() -> dict[str, Model]:
 def class_tokens(base: Model, data: ImageSet) -> np.ndarray:
     frames, everything = Frames(data, base.pipeline.frame_size), range(len(data))
     frames.check(everything, lambda _: None)
-    chunks = Embedder(base, devices.resolve_precision("auto")).embed_many(frames, everything)
+    chunks = Embedder(base, EvaluateConfig().precision).embed_many(frames, everything)
     width = base.pipeline.encoders[-1].view_sizes[-1]
     return np.concatenate([chunk["vit"]["views"][:, -width:].copy() for chunk in chunks])
 

@@ -63,7 +63,7 @@ class EpisodeConfig(Settings):
 class LabelConfig(Settings):
     seed: int = setting(0, "Fixes every random choice.", at_least=0)
     precision: str = setting(
-        "auto", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
+        "float32", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
     )
 
     def __post_init__(self) -> None:

@@ -46,7 +46,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model: str | os.PathLike | Model = "base",
         transductive: bool = False,
         seed: int = 0,
-        precision: str = "auto",
+        precision: str = "float32",
     ) -> None:
         self.model = model
         self.transductive = transductive
