@@ -14,13 +14,13 @@ from sbmtl_jax import FewShotClassifier, load_model
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.metrics import interval
 
-DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
+DATA = flags.DEFINE_list("data", None, "Two or more data sets.", required=True)
 MODEL = flags.DEFINE_string("model", "base", "The model.")
 TRIALS = flags.DEFINE_integer("trials", 6, "For each set.")
 KNOWN, SHOTS, QUERIES, MOST = 4, 8, 60, 300
 
 
-def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
+def trial(model, data, foreign, rng: np.random.Generator) -> dict[str, float]:
     """Labels four classes and withholds a fifth. All figures are in percent."""
     *known, withheld = (
         [data.images[i] for i in rng.permutation(np.flatnonzero(data.labels == c))]
@@ -40,6 +40,8 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
     flagged = np.array([even.past_threshold(answer) for answer in answers])
     is_new = np.arange(len(answers)) >= len(queries)
     right = np.array([answer.probabilities.argmax() for answer in answers])[~is_new] == labels
+    strangers = [foreign.images[i] for i in rng.choice(len(foreign), QUERIES, replace=False)]
+    strangers_flagged = even.is_unfamiliar(strangers).mean()
     small = labels > 0
     even.set_params(transductive=True)
 
@@ -59,9 +61,11 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
         "accuracy": right.mean(),
         "estimate − accuracy": even.quality_["balanced_accuracy"] / 100 - right.mean(),
         "withheld class flagged": flagged[is_new].mean(),
+        "another set's images flagged": strangers_flagged,
         "known classes flagged": flagged[~is_new].mean(),
         "AUROC": roc_auc_score(is_new, [answer.unfamiliarity for answer in answers]),
         "recall of 8 beside 300, less beside 8": recall(lopsided, small) - right[small].mean(),
+        "recall of the 300, less of 8": recall(lopsided, ~small) - right[~small].mean(),
         "recall of 1 beside 8, less beside 1": recall(lone, ~small) - recall(single, ~small),
         "transductive gain, one class": np.mean([gain(folder(c, 0)) for c in range(KNOWN)]),
         "transductive gain, 90% one class": np.mean([gain(folder(c, 7)) for c in range(KNOWN)]),
@@ -71,9 +75,10 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, float]:
 
 def main(_: list[str]) -> None:
     model, columns = load_model(MODEL.value), {}
-    for spec in DATA.value:
-        data = open_images(spec)
-        trials = [trial(model, data, np.random.default_rng(seed)) for seed in range(TRIALS.value)]
+    sets = [open_images(spec) for spec in DATA.value]
+    for spec, data, foreign in zip(DATA.value, sets, [*sets[1:], sets[0]], strict=True):
+        rngs = map(np.random.default_rng, range(TRIALS.value))
+        trials = [trial(model, data, foreign, rng) for rng in rngs]
         values = {name: [found[name] for found in trials] for name in trials[0]}
         columns[Path(spec).name] = [
             f"{np.mean(x):.1f} ± {interval(x):.1f}" for x in values.values()

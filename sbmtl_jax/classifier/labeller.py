@@ -18,6 +18,7 @@ from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.heads import ScoreGNN
 from sbmtl_jax.method.parts import hide_absent_classes
 from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.method.probe import Probe
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.types import Embedding, Evidence, State
@@ -49,7 +50,12 @@ def _answer(
     probabilities = jax.nn.softmax(logits)
     # The cosine to the nearest class's mean or, in a model with no probe, the confidence.
     likeness = next((s.graph.to_classes for s in scores.values() if s.graph), probabilities)
-    return probabilities, 1 - jnp.max(hide_absent_classes(likeness, targets), axis=1)
+    unfamiliarity = 1 - jnp.max(hide_absent_classes(likeness, targets), axis=1)
+    for branch in pipeline.branches:
+        # A classifier of format 1 has no radii, and its threshold was set without them.
+        if isinstance(branch, Probe) and "radii" in (own := state["branches"][branch.name]):
+            unfamiliarity += branch.remoteness(own, queries)
+    return probabilities, unfamiliarity
 
 
 class Labeller:

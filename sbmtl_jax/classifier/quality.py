@@ -1,16 +1,15 @@
 """How good to expect a classifier to be: cross-validation on its labelled images."""
 
-import math
 import warnings
 
 import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
-from sbmtl_jax.classifier.support import SupportSet
+from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
 from sbmtl_jax.runtime.progress import progress
 
-_FOLDS = 5
-# The share of ordinary images that may be flagged as unfamiliar.
+_FOLDS, _FOLDS_OF_MANY = 5, 3
+# The share of ordinary images that are flagged as unfamiliar.
 _FALSE_ALARMS = 0.05
 # An image is likely mislabelled when another class is this many times as probable as its own.
 _MISLABELLED_ODDS = 5
@@ -21,7 +20,8 @@ def folds(labels: np.ndarray, groups: np.ndarray) -> list[tuple[np.ndarray, np.n
     from sklearn.model_selection import StratifiedGroupKFold  # Slow, and `predict` needs none.
 
     groups_by_class = np.bincount(np.unique(np.stack([labels, groups]), axis=1)[0])
-    count = min(_FOLDS, int(groups_by_class.max()))
+    most = _FOLDS_OF_MANY if len(labels) > MANY_IMAGES else _FOLDS
+    count = min(most, int(groups_by_class.max()))
     if count < 2:
         return []
     with warnings.catch_warnings():
@@ -40,9 +40,9 @@ def cross_validate(support: SupportSet) -> tuple[dict, float | None]:
             found = support.adapt(kept).answer(support.embedding(held))
             answers.update(zip(support.rows[held].tolist(), found, strict=True))
             advance(1)
-    ranked = sorted(answer.unfamiliarity for answer in answers.values())
-    rank = min(len(ranked), math.ceil((1 - _FALSE_ALARMS) * (len(ranked) + 1)))
-    return _report(support, answers, len(splits)), ranked[rank - 1] if ranked else None
+    values = [answer.unfamiliarity for answer in answers.values()]
+    threshold = float(np.quantile(values, 1 - _FALSE_ALARMS)) if values else None
+    return _report(support, answers, len(splits)), threshold
 
 
 def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) -> dict:

@@ -21,6 +21,8 @@ from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding, State, Support, Weights
 
+# Past this, a fit costs more than compiling it, and its cost grows faster than the images.
+MANY_IMAGES = 3000
 _MOST_INNER_STEPS = 300
 # The paper's GNN scores every pair of support images again for each query.
 _MOST_FOR_THE_PAPERS_GNN = 250
@@ -106,17 +108,21 @@ class SupportSet:
         self._weights = jax.device_put(model.weights)
 
     def adapt(self, kept: np.ndarray | None = None) -> Labeller:
-        """Adapts to all rows, or to those `kept`. The rest become padding."""
+        """Adapts to all rows, or to those `kept`."""
         pipeline, classes = self.model.pipeline, len(self.columns)
         exact = pipeline.head.fixed_ways or any(
             getattr(b, "learned_ways", 0) for b in pipeline.branches
         )
-        size = len(jax.tree.leaves(self._embedding)[0])
+        embedding, size = self._embedding, padded_size(len(self.rows), 32)
         targets = np.zeros((size, classes if exact else padded_size(classes, 8)), np.float32)
-        kept = np.arange(len(self.rows)) if kept is None else kept
-        targets[kept, self.labels[kept]] = 1
+        rows = np.arange(len(self.rows)) if kept is None else kept
+        targets[rows, self.labels[rows]] = 1
+        # The other rows become padding. Of many images, only enough are left to fill the shape.
+        if kept is not None and len(self.rows) > MANY_IMAGES:
+            rows = np.argsort(~targets.any(axis=1), kind="stable")[: padded_size(len(kept), 32)]
+            embedding, targets = self.embedding(rows), targets[rows]
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
-        support = Support(self._embedding, jax.device_put(targets))
+        support = jax.device_put(Support(embedding, targets))
         state = function(self._weights, support, np.uint32(self.seed))
         return Labeller(self.model, self.embedder, state, self.columns)
 

@@ -85,6 +85,7 @@ class Probe(Branch):
         return {
             "mean": mean,
             "scale": scale,
+            "radii": shares @ self._radii(x, mean, scale),
             "view_weights": view_weights,
             "kernel": (dual * gain).T @ features,
             "bias": (sum_rows(dual) + offset) * gain,
@@ -107,11 +108,24 @@ class Probe(Branch):
         graph = Graph(features @ state["prototypes"].T, among_queries, covariance)
         return Scores(state["scores"], features @ state["kernel"].T + state["bias"], graph)
 
+    @full_precision
+    def remoteness(self, state: dict, queries: Embedding) -> Array:
+        """The log of each query's distance from the support set's mean, over the usual distance.
+
+        Scores see only directions, and an image of another kind may lie in a class's direction.
+        """
+        radii = self._radii(self.views(queries), state["mean"], state["scale"])
+        return jnp.log(radii / state["radii"]) @ state["view_weights"]
+
     def _split(self, x: Array) -> list[Array]:
         return jnp.split(x, np.cumsum(self._sizes)[:-1], axis=-1)
 
     def _unit_views(self, x: Array, mean: Array, scale: Array) -> list[Array]:
         return [_unit(view) for view in self._split((x - mean) * scale)]
+
+    def _radii(self, x: Array, mean: Array, scale: Array) -> Array:
+        squares = [jnp.square(view).sum(axis=1) for view in self._split((x - mean) * scale)]
+        return jnp.sqrt(jnp.stack(squares, axis=1) + _TINY)
 
     def _prior(self, last_view: Array, shares: Array, key: Array) -> Array:
         """One shot says nothing of which views separate the classes, so the prior must."""

@@ -21,7 +21,7 @@ from sbmtl_jax.method.recipes import BUILT_IN_PARTS
 from sbmtl_jax.nets import hub
 from sbmtl_jax.runtime.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED_FOLDER = Path(__file__).parents[1] / "weights"
 
 

@@ -8,7 +8,11 @@ from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import cross_val_score
 
 from sbmtl_jax import FewShotClassifier, InputError
+from sbmtl_jax.classifier import support
 from sbmtl_jax.classifier.quality import folds
+from sbmtl_jax.data.frames import digest
+from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.method import recipes
 from sbmtl_jax.runtime.devices import Compiled
 from tests import tiny
 
@@ -91,6 +95,31 @@ def test_quality_finds_a_wrong_label_and_an_image_in_two_classes(fitted):
 def test_a_withheld_class_is_flagged_and_known_ones_seldom_are(fitted):
     assert fitted.is_unfamiliar(tiny.images(range(10, 40))).mean() > 0.7
     assert fitted.is_unfamiliar(tiny.images(QUERY_LABELS, 2)).mean() < 0.2
+
+
+def test_an_image_far_out_in_a_classs_own_direction_is_unfamiliar(fitted):
+    labeller = fitted.labeller_
+    near = labeller.embedder([digest(SUPPORT[0])], lambda _: SUPPORT[:1])
+    mean = np.asarray(labeller.state["branches"]["resnet_probe"]["mean"])
+    far = {"resnet": {**near["resnet"], "views": mean + 4 * (near["resnet"]["views"] - mean)}}
+    flags = [fitted.past_threshold(labeller.answer(x)[0]) for x in (near, far)]
+    assert flags == [False, True]
+
+
+def test_folds_of_many_images_learn_from_their_kept_rows_alone(fitted, monkeypatch):
+    labels = np.arange(40) % 4
+    data = ImageSet(list(tiny.images(labels, noise=60)), labels, tuple("abcd"), list("x" * 40))
+    model = fitted.labeller_.model
+    probe_alone = model._replace(pipeline=recipes.with_branches(model.pipeline, "resnet_probe"))
+    rows = support.SupportSet(probe_alone, data, "float32", 0)
+
+    def probabilities():
+        answers = rows.adapt(np.arange(12, 40)).answer(rows.embedding(np.arange(12)))
+        return np.array([answer.probabilities for answer in answers])
+
+    padded = probabilities()
+    monkeypatch.setattr(support, "MANY_IMAGES", 10)
+    tiny.assert_close(probabilities(), padded, 1e-3)
 
 
 def test_one_shot_works_and_claims_no_quality(fitted):

@@ -23,7 +23,7 @@ def test_a_model_comes_back_whole(tmp_path):
         (lambda content: content[:-100], "truncated"),
         (lambda content: b"", "truncated"),
         (lambda content: content[:-4] + b"\1\2\3\4", "checksum"),
-        (lambda content: content.replace(b'version\\": 1', b'version\\": 9'), "newer"),
+        (lambda content: content.replace(b'version\\": 2', b'version\\": 9'), "newer"),
         (lambda content: content.replace(b"ScoreGNN", b"ScoreXYZ"), "part of its own"),
     ],
 )
