@@ -151,10 +151,8 @@ def measure(row: Row, rival: str, scratch: Path) -> dict:
             "seconds": seconds(embed_photos, embed, paths, row.size) / len(paths),
             "flops": flops,
         }
-    work, repeats = (
-        episode_work(row, rival, weights, DEVICE),
-        1 if rival == "plain" else row.repeats,
-    )
+    work = episode_work(row, rival, weights, DEVICE)
+    repeats = 1 if rival == "plain" or row.shots > 5 else row.repeats  # The slow ones run once.
     if row.repeats > 1:
         seconds(work, 3)
     mean = sum(seconds(work, row.inner_steps) for _ in range(repeats)) / repeats

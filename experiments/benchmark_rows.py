@@ -29,10 +29,10 @@ ROWS = {
     "episode_224": Row("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
     "episode_84": Row("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
     "shots_20": Row("20 shots, 84 px", "episode", 84, 20, repeats=2),
-    "shots_50": Row("50 shots, 84 px", "episode", 84, 50),
-    "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True),
+    "shots_50": Row("50 shots, 84 px", "episode", 84, 50, repeats=2),
+    "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True, 2),
     "augmented_50": Row(
-        "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, inner_epochs=1
+        "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, 2, inner_epochs=1
     ),
     "meta": Row("meta-training step, 224 px", "meta", repeats=2),
     "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2),

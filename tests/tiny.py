@@ -17,6 +17,7 @@ from sbmtl_jax.method.encoders import ResNetViews
 from sbmtl_jax.method.inner_loop import InnerLoop
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.runtime.devices import Compiled
 from sbmtl_jax.runtime.model_file import SHIPPED_FOLDER, read_file, save_model
 from sbmtl_jax.training.stages import fresh_weights
 
@@ -110,3 +111,17 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert scale > 0
     check = functools.partial(np.testing.assert_allclose, rtol=0, atol=tolerance * scale)
     jax.tree.map(check, actual, expected)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def with_gradients(function, *inputs):
+    """Runs under the compiler options that the product uses."""
+
+    def run(*inputs):
+        output, pullback = jax.vjp(function, *inputs)
+        return output, pullback(normal(9, *output.shape))
+
+    return Compiled(run)(*inputs)

@@ -122,7 +122,7 @@ class SupportSet:
             rows = np.argsort(~targets.any(axis=1), kind="stable")[: padded_size(len(kept), 32)]
             embedding, targets = self.embedding(rows), targets[rows]
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
-        support = jax.device_put(Support(embedding, targets))
+        support = Support(*jax.device_put((embedding, targets)))
         state = function(self._weights, support, np.uint32(self.seed))
         return Labeller(self.model, self.embedder, state, self.columns)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from absl.flags import FlagValues
 
 from sbmtl_jax.cli import flags
+from sbmtl_jax.cli.process import keep_freed_memory
 from sbmtl_jax.config import EvaluateConfig
 from sbmtl_jax.data.sets import LabelColumns
 
@@ -25,6 +26,7 @@ def run(values: FlagValues) -> None:
     config, columns = flags.read(EvaluateConfig, values), flags.read(LabelColumns, values)
     flags.require(values, "data")
     flags.refuse_idle_alpha(values)
+    keep_freed_memory()
 
     from sbmtl_jax.data.episodes import EpisodeSampler
     from sbmtl_jax.data.sources import open_images

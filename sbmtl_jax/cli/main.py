@@ -1,5 +1,6 @@
 """The `sbmtl` command. Nothing heavy is imported until a command runs, so help is instant."""
 
+import gc
 import io
 import logging
 import signal
@@ -61,6 +62,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(20_000)  # Importing and tracing make many objects and little garbage.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A console may lack the script of a class name.
             stream.reconfigure(errors="backslashreplace")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 
 from sbmtl_jax.cli import flags
+from sbmtl_jax.cli.process import keep_freed_memory
 from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.data.sets import LabelColumns
 from sbmtl_jax.errors import InputError
@@ -34,6 +35,7 @@ def run(values: FlagValues) -> None:
     config, columns = flags.read(TrainConfig, values), flags.read(LabelColumns, values)
     flags.require(values, "data", "out")
     flags.refuse_idle_alpha(values)
+    keep_freed_memory()
 
     from sbmtl_jax.data.sources import open_images, validation_beside
 

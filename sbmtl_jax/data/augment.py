@@ -38,7 +38,7 @@ def augment(augmentation: Augmentation, frames: Array, size: int, key: Array) ->
     """Draws one view [size, size, 3] of each square frame [N, F, F, 3]. Values are 0 to 255."""
 
     def view(frame: Array, uniform: Array) -> Array:
-        image = _crop(augmentation, frame.astype(uniform.dtype), size, uniform[:6])
+        image = _crop(augmentation, frame, size, uniform[:6])
         return _jitter(augmentation, image, uniform[6:])
 
     return jax.vmap(view)(frames, jax.random.uniform(key, (len(frames), 9)))
@@ -51,13 +51,20 @@ def _crop(augmentation: Augmentation, frame: Array, size: int, uniform: Array) -
     log_aspect = (2 * uniform[1] - 1) * jnp.minimum(math.log(4 / 3), -jnp.log(area))
     extent = len(frame) * jnp.sqrt(area * jnp.exp(jnp.array([log_aspect, -log_aspect])))
     corner = uniform[2:4] * (len(frame) - extent)
-    # A flip is a negative scale from the opposite corner.
     flipped = (uniform[4:6] < 0.5) & jnp.array(augmentation.flips)
-    scale = jnp.where(flipped, -size, size) / extent
-    start = jnp.where(flipped, corner + extent, corner)
-    return jax.image.scale_and_translate(
-        frame, (size, size, 3), (0, 1), scale, -start * scale, "linear", antialias=False
-    )
+    centres = (jnp.arange(size) + 0.5) / size
+    for axis in (0, 1):
+        shares = jnp.where(flipped[axis], 1 - centres, centres)
+        frame = _interpolate(frame, corner[axis] + extent[axis] * shares - 0.5, axis)
+    return frame
+
+
+def _interpolate(image: Array, positions: Array, axis: int) -> Array:
+    """Linear, from two neighbours. `jax.image` would multiply by a whole matrix of weights."""
+    before = jnp.floor(positions)
+    first, second = (image.take(before.astype(int) + i, axis, mode="clip") for i in (0, 1))
+    share = (positions - before).reshape(-1, *[1] * (2 - axis))
+    return jax.lax.optimization_barrier((1 - share) * first + share * second)
 
 
 def _jitter(augmentation: Augmentation, image: Array, uniform: Array) -> Array:

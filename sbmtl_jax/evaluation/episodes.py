@@ -143,6 +143,7 @@ class Evaluator:
                 groups = [query_groups(e, variant.grouping, self.seed, i) for e, i in pairs]
                 found = found._replace(groups=devices.shard(devices.stack(groups)))
             logits[name] = runner.decide(variant.pipeline, self._heads[name], found)
+        memory.clear()  # It is in a cycle with the functions above, and holds large arrays.
         return logits
 
     def _scored_as(self, pipeline: Pipeline) -> Pipeline:

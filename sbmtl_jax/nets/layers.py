@@ -1,4 +1,4 @@
-"""The convolution and the normalisation that every network here is built from."""
+"""Pooling and normalisation."""
 
 import functools
 from collections.abc import Callable
@@ -9,88 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sbmtl_jax.nets.convolution import windows
+
 EPSILON = 1e-5
-# On a CPU, XLA's convolution of maps this small is up to 100 times slower than a matrix product.
-SMALL_MAP = 4
-
-
-def direct_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """Convolves x [N, H, W, in] with kernel [k, k, in, out], padded as PyTorch pads."""
-    padding = [(kernel.shape[0] // 2,) * 2] * 2
-    return lax.conv_general_dilated(
-        x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-
-
-def windows(x: Array, size: int, stride: int) -> list[Array]:
-    """Returns, for each tap of a size × size window, the pixels that it passes over."""
-    _, height, width, _ = x.shape
-    margin = (size // 2, size // 2)
-    x = jnp.pad(x, ((0, 0), margin, margin, (0, 0)))
-    return [
-        lax.slice(
-            x, (0, i, j, 0), (len(x), i + height, j + width, x.shape[3]), (1, stride, stride, 1)
-        )
-        for i in range(size)
-        for j in range(size)
-    ]
-
-
-def matrix_conv(x: Array, kernel: Array, stride: int) -> Array:
-    """`direct_conv` as patches times a matrix.
-
-    Its gradient stays fast inside `lax.scan`, and with a kernel for each episode `vmap` makes it
-    a batched product where a convolution would become a grouped one.
-    """
-    patches = jnp.concatenate(windows(x, kernel.shape[0], stride), axis=-1)
-    depth, features = patches.shape[-1], kernel.shape[-1]
-    product = _product(patches.reshape(-1, depth), kernel.reshape(depth, features))
-    return product.reshape(*patches.shape[:-1], features)
-
-
-@jax.custom_vjp
-def _product(patches: Array, kernel: Array) -> Array:
-    return patches @ kernel
-
-
-def _product_gradients(inputs: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    # JAX's own rule gives the kernel's gradient transposed, which makes Adam's pass over it four
-    # times slower. The barrier keeps XLA from transposing the kernel in place of the cotangent.
-    patches, kernel = inputs
-    keep = lax.optimization_barrier
-    return keep(kernel @ keep(cotangent.T)).T, patches.T @ cotangent
-
-
-_product.defvjp(lambda *inputs: (_product(*inputs), inputs), _product_gradients)
 
 
 def max_pool(x: Array) -> Array:
     """3 × 3 at stride 2. As a maximum of slices its gradient is several times faster on a CPU."""
     for axis in (1, 2):
-        size, padding = x.shape[axis], [(int(a == axis),) * 2 for a in range(x.ndim)]
-        x = jnp.pad(x, padding, constant_values=-jnp.inf)
-        x = functools.reduce(
-            jnp.maximum, [lax.slice_in_dim(x, i, i + size, 2, axis) for i in range(3)]
-        )
+        x = functools.reduce(jnp.maximum, windows(x, 3, 2, axis, -jnp.inf))
     return x
-
-
-def image_by_image(function: Callable[[Array, Any], Any], images: Array, weights: Any) -> Any:
-    """Computes `function(images, weights)`, on a CPU one image at a time.
-
-    One image's maps stay in the processor's cache, where a batch's do not. Derivatives take the
-    whole batch, because a convolution's gradient is slow inside a loop.
-    """
-    if jax.default_backend() != "cpu":
-        return function(images, weights)
-
-    @jax.custom_jvp
-    def mapped(images: Array, weights: Any) -> Any:
-        outputs = lax.map(lambda image: function(image[None], weights), images)
-        return jax.tree.map(lambda x: x[:, 0], outputs)
-
-    mapped.defjvp(lambda primals, tangents: jax.jvp(function, primals, tangents))
-    return mapped(images, weights)
 
 
 def sum_rows(x: Array) -> Array:

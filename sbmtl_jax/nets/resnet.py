@@ -7,15 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sbmtl_jax.nets.layers import (
-    SMALL_MAP,
-    Norm,
-    direct_conv,
-    image_by_image,
-    masked_mean,
-    matrix_conv,
-    max_pool,
-)
+from sbmtl_jax.nets.convolution import convolve, direct_conv, in_chunks
+from sbmtl_jax.nets.layers import Norm, masked_mean, max_pool
 
 _kernel_init = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
@@ -55,8 +48,7 @@ class ConvNorm(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mask: Array | None) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        conv = matrix_conv if self.adapted or x.shape[1] <= SMALL_MAP else direct_conv
-        x = conv(x, self.param("kernel", _kernel_init, shape), self.stride)
+        x = convolve(x, self.param("kernel", _kernel_init, shape), self.stride, self.adapted)
         return Norm(self.features, name="norm")(x, mask)
 
 
@@ -100,7 +92,8 @@ class Stem(nn.Module):
         kernel = self.param("kernel", _kernel_init, (7, 7, 3, self.features))
         norm = Norm(self.features, name="norm")
         sign = jnp.where(norm.scale < 0, -1, 1).astype(kernel.dtype)
-        pooled, means, squares = image_by_image(_conv_and_pool, images, kernel * sign)
+        numbers = images[0].size * 7 * 7 // 4
+        pooled, means, squares = in_chunks(_conv_and_pool, images, kernel * sign, numbers)
 
         def measure() -> tuple[Array, Array]:
             mean = means.mean(axis=0)

@@ -25,7 +25,7 @@ from sbmtl_jax.runtime.model_file import weights_fingerprint
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding
 
-# Raise it when the same encoder, weights and pixels come to give other outputs.
+# Raise it when the same encoder, weights and pixels come to give other outputs, beyond rounding.
 _VERSION = 1
 _DEFAULT_GIGABYTES = 5
 _OUR_FILE = re.compile(r"[0-9a-f]{16,32}|\.[0-9a-f]{32}\.tmp")

@@ -27,6 +27,10 @@ _CPU_OPTIONS = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     ),
     "xla_cpu_prefer_vector_width": 512,
+    # It needs about half the scratch memory, whose pages each call must fault in anew.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # This pass drops `optimization_barrier` before fusion, which then recomputes what it guards.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
 }
 
 
@@ -156,6 +160,7 @@ class Compiled:
         signature = (structure, *((x.shape, x.dtype) for x in leaves))
         with self._lock:
             if signature not in self._executables:
+                jax.block_until_ready(args)  # Or earlier work would be counted as compilation.
                 start = time.perf_counter()
                 self._executables[signature] = self.lower(*args).compile()
                 Compiled.seconds += time.perf_counter() - start
@@ -174,7 +179,7 @@ def over_episodes(function: Callable, static: tuple, precision: str) -> Compiled
     """`function(*static, shared, *episode)`, for a batch of episodes on this process's devices."""
 
     def batch(shared: Any, episodes: tuple) -> Any:
-        return jax.vmap(lambda episode: function(*static, shared, *episode))(episodes)
+        return _vmap(lambda episode: function(*static, shared, *episode), episodes)
 
     split = _shard_map(batch, _mesh(local=True), _SPLIT)
     return Compiled(lambda shared, *episodes: split(shared, episodes), precision)
@@ -191,13 +196,20 @@ def weighted_gradient(loss: Callable, precision: str) -> Compiled:
         (params, rest), (episodes, shares) = shared, batch
 
         def total(params: Any) -> tuple[jax.Array, Any]:
-            outputs = jax.vmap(loss, (None, None, 0))(params, rest, episodes)
+            outputs = _vmap(functools.partial(loss, params, rest), episodes)
             sums = jax.tree.map(lambda x: jnp.tensordot(shares, x, 1, precision="highest"), outputs)
             return sums[0], sums
 
         return jax.lax.psum(jax.grad(total, has_aux=True)(params), _AXIS)
 
     return Compiled(_shard_map(on_one_device, _mesh(local=False), _EVERYWHERE), precision)
+
+
+def _vmap(function: Callable, episodes: Any) -> Any:
+    if len(jax.tree.leaves(episodes)[0]) > 1:
+        return jax.vmap(function)(episodes)
+    # An axis of one slows tracing, and XLA copies arrays to move it into and out of loops.
+    return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], episodes)))
 
 
 def _shard_map(function: Callable, mesh: Mesh, out_specs: PartitionSpec) -> Callable:

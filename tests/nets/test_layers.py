@@ -6,30 +6,7 @@ import pytest
 
 from sbmtl_jax.nets import layers
 from sbmtl_jax.nets.resnet import ResNet, init_resnet
-from tests.tiny import assert_close
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
-
-
-def with_gradients(function, *inputs):
-    def run(*inputs):
-        output, pullback = jax.vjp(function, *inputs)
-        return output, pullback(normal(9, *output.shape))
-
-    return jax.jit(run)(*inputs)
-
-
-@pytest.mark.parametrize(
-    ("side", "size", "stride"), [(7, 3, 1), (6, 3, 2), (5, 3, 2), (6, 1, 2), (1, 3, 1)]
-)
-def test_the_matrix_form_equals_lax_conv_in_value_and_gradient(side, size, stride):
-    x, kernel = normal(0, 2, side, side, 3), normal(1, size, size, 3, 4)
-    assert_close(
-        with_gradients(lambda x, k: layers.matrix_conv(x, k, stride), x, kernel),
-        with_gradients(lambda x, k: layers.direct_conv(x, k, stride), x, kernel),
-    )
+from tests.tiny import assert_close, normal, with_gradients
 
 
 @pytest.mark.parametrize("side", [6, 7])
