@@ -22,9 +22,9 @@ HERE = Path(__file__).parent
 HEADER = [
     "row",
     "sbmtl, s",
-    "rival, s",
+    "tuned, s",
     "ratio",
-    "other rivals, s",
+    "other ratios",
     "share of peak",
     "compile, s",
     "peak GB",
@@ -50,14 +50,13 @@ def measure_row(name: str, scratch: Path) -> dict:
 
 def cells(name: str, result: dict, peak_rate: float) -> list:
     seconds, rivals = result["seconds"], result.get("rivals", {})
-    # The ratio is to the faster of the eager and the compiled rival.
-    best = min(rivals, key=rivals.get, default=None)
+    first, *others = rivals.items() or [None]
     return [
         ROWS[name].title,
         f"{seconds:.3g}",
-        f"{rivals[best]:.3g} ({best})" if best else "",
-        f"**{rivals[best] / seconds:.2f}**" if best else "",
-        ", ".join(f"{time:.3g} ({rival})" for rival, time in rivals.items() if rival != best),
+        f"{first[1]:.3g}" if first else "",
+        f"**{first[1] / seconds:.2f}**" if first else "",
+        ", ".join(f"{time / seconds:.2f} ({rival})" for rival, time in others),
         f"{result['flops'] / seconds / peak_rate:.0%}" if result.get("flops") else "",
         f"{result['compile']:.0f}" if "compile" in result else "",
         f"{result['peak_gb']:.1f}",

@@ -50,13 +50,13 @@ def episode_work(row: Row, rival: str, weights: dict, device: str):
     batches = torch.randint(count * (1 + len(views)), (row.inner_steps, 8), device=device)
     if rival == "plain":
         return lambda steps: episodes.plain_episode(weights, images, labels, batches[:steps])
+    top, trunk = networks.top, networks.trunk
+    if rival == "compiled":
+        mode = "reduce-overhead" if device == "cuda" else None  # CUDA graphs.
+        top, trunk = torch.compile(top, mode=mode), torch.compile(trunk)
     if row.kind == "episode":
-        parts = (networks.top, networks.trunk)
-        if rival == "compiled":
-            mode = "reduce-overhead" if device == "cuda" else None  # CUDA graphs.
-            parts = (torch.compile(networks.top, mode=mode), torch.compile(networks.trunk))
         return lambda steps: episodes.tuned_episode(
-            weights, images, labels, batches[:steps], views, *parts
+            weights, images, labels, batches[:steps], views, top, trunk
         )
 
     weights = networks.trainable_copy(weights)
@@ -64,11 +64,15 @@ def episode_work(row: Row, rival: str, weights: dict, device: str):
 
     def step(steps: int) -> None:
         if row.kind == "meta":
-            loss = episodes.meta_loss(weights, images, labels, query_labels, batches[:steps])
+            loss = episodes.meta_loss(
+                weights, images, labels, query_labels, batches[:steps], top, trunk
+            )
         elif row.kind == "episodic":
-            loss = episodes.episodic_loss(weights, images, labels, query_labels)
+            loss = episodes.episodic_loss(weights, images, labels, query_labels, trunk)
         else:
-            loss = episodes.supervised_loss(weights, images[:BATCH_SIZE], labels[:BATCH_SIZE])
+            loss = episodes.supervised_loss(
+                weights, images[:BATCH_SIZE], labels[:BATCH_SIZE], trunk
+            )
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -141,11 +145,9 @@ def measure(row: Row, rival: str, scratch: Path) -> dict:
     """Operations are counted on tensors that hold no data, with direct convolution."""
     weights, shapes = read_weights(scratch, DEVICE), read_weights(scratch, "meta")
     if row.kind in ("resnet", "vit"):
-        embed, paths = (
-            encoder(row, weights),
-            sorted(scratch.glob("photos/*/*"))[:PHOTOS] * row.repeats,
-        )
-        embed_photos(embed, paths[:16], row.size)
+        embed = torch.compile(encoder(row, weights), disable=rival != "compiled")
+        paths = sorted(scratch.glob("photos/*/*"))[:PHOTOS] * row.repeats
+        embed_photos(embed, paths[:16] if DEVICE == "cpu" else paths, row.size)
         flops = count_flops(encoder(row, shapes), random_images(1, row.size, "meta"))
         return {
             "seconds": seconds(embed_photos, embed, paths, row.size) / len(paths),

@@ -24,7 +24,7 @@ class Row:
         return -(-(self.inner_epochs or epochs) * copies * WAYS * self.shots // 8)
 
 
-_ALL = ("tuned", "compiled", "plain")
+_BOTH, _ALL = ("tuned", "compiled"), ("tuned", "compiled", "plain")
 ROWS = {
     "episode_224": Row("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
     "episode_84": Row("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
@@ -34,11 +34,13 @@ ROWS = {
     "augmented_50": Row(
         "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, 2, inner_epochs=1
     ),
-    "meta": Row("meta-training step, 224 px", "meta", repeats=2),
-    "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2),
-    "supervised": Row("supervised step of 16 images, 224 px", "supervised", repeats=8),
-    "resnet": Row("ResNet-18 features, a JPEG", "resnet", repeats=2),
-    "vit": Row("DINOv2 features, a JPEG", "vit"),
+    "meta": Row("meta-training step, 224 px", "meta", repeats=2, rivals=_BOTH),
+    "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2, rivals=_BOTH),
+    "supervised": Row(
+        "supervised step of 16 images, 224 px", "supervised", repeats=16, rivals=_BOTH
+    ),
+    "resnet": Row("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_BOTH),
+    "vit": Row("DINOv2 features, a JPEG", "vit", rivals=_BOTH),
     "fast": Row("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
     "launch": Row("`sbmtl evaluate` to its first episode", "launch", rivals=()),
     # One inner epoch needs the memory of any number.

@@ -123,6 +123,7 @@ def features(row: Row, scratch: Path) -> dict:
 
 def fast(row: Row, scratch: Path) -> dict:
     from sklearn.linear_model import LogisticRegression
+    from sklearn.preprocessing import scale
 
     model, frames = random_model(pretrained_shape("fast"), scratch), decoded(scratch, row.size)
     run = evaluator(model, frames, row)
@@ -132,10 +133,9 @@ def fast(row: Row, scratch: Path) -> dict:
         row.repeats,
         lambda: list(run.logits(range(run.at_once))),
     )
-    # The rival reads the last layer alone: one fifteenth of the features.
-    x = Embedder(model, PRECISION).embed_indices(frames, range(len(frames.data)))["resnet"][
-        "views"
-    ][:, -512:]
+    # The rival reads the last layer alone, a fifteenth of the features. Scaled, it converges soon.
+    embedding = Embedder(model, PRECISION).embed_indices(frames, range(len(frames.data)))
+    x = scale(embedding["resnet"]["views"][:, -512:].astype(float))
     episodes = [run.episode("only", index) for index in range(row.repeats)]
 
     def regress() -> None:
@@ -144,7 +144,8 @@ def fast(row: Row, scratch: Path) -> dict:
                 x[e.queries]
             )
 
-    return ours | {"rivals": {"scikit-learn": timed(regress, row.repeats, None)["seconds"]}}
+    with devices.one_blas_thread():  # On problems this small, more threads only slow it.
+        return ours | {"rivals": {"scikit-learn": timed(regress, row.repeats, None)["seconds"]}}
 
 
 def launch(row: Row, scratch: Path) -> dict:

@@ -72,14 +72,14 @@ def plain_episode(weights, images, labels, batches):
     return total[len(labels) :]
 
 
-def meta_loss(weights, images, labels, query_labels, batches):
+def meta_loss(weights, images, labels, query_labels, batches, forward=top, trunk=trunk):
     """Algorithm 1, to first order: gradients at the adapted weights go to the initial ones."""
     scores = {}
     for name in BRANCHES:
         params = weights["encoders"][name]["params"]
         with torch.set_grad_enabled(name == "episodic"):
             maps = trunk(images, params, last_block(params))
-        adapted = fine_tune(weights, name, maps.detach().__getitem__, labels, batches)
+        adapted = fine_tune(weights, name, maps.detach().__getitem__, labels, batches, forward)
         if name == "episodic":
             start = {
                 "block": params[f"block{last_block(params)}"],
@@ -97,17 +97,16 @@ def _straight_through(start, adapted):
     return start + (adapted - start).detach()
 
 
-def _features(weights, name: str, images):
+def _features(weights, name: str, images, trunk):
     params = weights["encoders"][name]["params"]
     return trunk(images, params, last_block(params) + 1).mean((2, 3))
 
 
-def episodic_loss(weights, images, labels, query_labels):
-    scores = {"features": _features(weights, "episodic", images)}
+def episodic_loss(weights, images, labels, query_labels, trunk=trunk):
+    scores = {"features": _features(weights, "episodic", images, trunk)}
     return F.cross_entropy(score_gnn(scores, labels, weights["head"]), query_labels)
 
 
-def supervised_loss(weights, images, labels):
-    return F.cross_entropy(
-        linear(_features(weights, "supervised", images), weights["head"]), labels
-    )
+def supervised_loss(weights, images, labels, trunk=trunk):
+    features = _features(weights, "supervised", images, trunk)
+    return F.cross_entropy(linear(features, weights["head"]), labels)

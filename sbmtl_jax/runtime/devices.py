@@ -128,6 +128,8 @@ def replicate(tree: Any, local: bool = True) -> Any:
 
 def shard(tree: Any, local: bool = True) -> Any:
     """Splits this process's episodes, along the first axis, among its devices."""
+    if jax.device_count() == 1:
+        return tree  # A compiled call takes NumPy's arrays faster than Python can place them.
     sharding = NamedSharding(_mesh(local), _SPLIT)
     return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
