@@ -6,6 +6,7 @@ Each side of each row runs in a process of its own, with an empty compilation ca
 """
 
 import json
+import signal
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from sbmtl_jax.runtime import files
 CHOSEN = flags.DEFINE_list("rows", list(ROWS), "The rows to run.")
 BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at these vmap sizes.")
 COMPILE = flags.DEFINE_boolean("torch_compile", True, "Also try torch.compile, where a row has it.")
+SECONDS = flags.DEFINE_integer("seconds", 0, "Stop after this long, with the rows done so far.")
 HERE = Path(__file__).parent
 HEADER = [
     "row",
@@ -63,20 +65,29 @@ def cells(name: str, result: dict, peak_rate: float) -> list:
     ]
 
 
+def fill(results: dict, scratch: Path) -> None:
+    write_photos(scratch / "photos", classes=5, count=70)
+    results |= measure("sbmtl", scratch, "matrix_product")
+    print(f"{results['device']}; matrix products at {results['rate'] / 1e9:.0f} GFLOP/s\n")
+    for size in BATCH_SIZES.value:
+        found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
+        print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second\n", flush=True)
+    print(markdown(HEADER, []))
+    for name in CHOSEN.value:
+        results[name] = measure_row(name, scratch)
+        line, _ = markdown(cells(name, results[name], results["rate"]), []).splitlines()
+        print(line, flush=True)
+
+
 def main(_: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        write_photos(scratch / "photos", classes=5, count=70)
-        results = measure("sbmtl", scratch, "matrix_product")
-        print(f"{results['device']}; matrix products at {results['rate'] / 1e9:.0f} GFLOP/s\n")
-        print(markdown(HEADER, []))
-        for name in CHOSEN.value:
-            results[name] = measure_row(name, scratch)
-            line, _ = markdown(cells(name, results[name], results["rate"]), []).splitlines()
-            print(line, flush=True)
-        for size in BATCH_SIZES.value:
-            found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
-            print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second", flush=True)
+    results: dict = {}
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(SECONDS.value)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            fill(results, Path(scratch))
+        except KeyboardInterrupt:
+            print("\nStopped before", ", ".join(row for row in CHOSEN.value if row not in results))
     if EXPORT.value:
         files.write_json(Path(EXPORT.value) / "benchmark.json", results)
 

@@ -65,7 +65,11 @@ def run_process(*arguments: object, **environment: object) -> tuple[str, float, 
     command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
     variables = {**os.environ, **{name: str(value) for name, value in environment.items()}}
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
+        try:
+            output = process.stdout.read()
+        except BaseException:
+            process.kill()
+            raise
         _, status, usage = os.wait4(process.pid, 0)  # The one way to get a child's own peak.
     if status:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FewShotClassifier", "InputError", "load_model"]
 
 from sbmtl_jax.errors import InputError

@@ -23,6 +23,8 @@ def convolve(x: Array, kernel: Array, stride: int, adapted: bool = False) -> Arr
     form = matrix_conv if adapted or x.shape[1] <= _SMALL_MAP else direct_conv
     if jax.default_backend() != "cpu":
         return form(x, kernel, stride)
+    if len(kernel) == 1:
+        return matrix_conv(x, kernel, stride)
     if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape):
         return winograd_conv(x, kernel)
     patch_numbers = x[0].size * len(kernel) ** 2 // stride**2
