@@ -65,7 +65,6 @@ def trial(model, data, foreign, rng: np.random.Generator) -> dict[str, float]:
         "known classes flagged": flagged[~is_new].mean(),
         "AUROC": roc_auc_score(is_new, [answer.unfamiliarity for answer in answers]),
         "recall of 8 beside 300, less beside 8": recall(lopsided, small) - right[small].mean(),
-        "recall of the 300, less of 8": recall(lopsided, ~small) - right[~small].mean(),
         "recall of 1 beside 8, less beside 1": recall(lone, ~small) - recall(single, ~small),
         "transductive gain, one class": np.mean([gain(folder(c, 0)) for c in range(KNOWN)]),
         "transductive gain, 90% one class": np.mean([gain(folder(c, 7)) for c in range(KNOWN)]),

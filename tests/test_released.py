@@ -24,10 +24,13 @@ def test_format_1_keeps_its_answers(name):
     tiny.assert_close(refitted.predict_proba(QUERIES), np.array(expected), 0.02)
 
 
-def test_a_format_1_classifier_keeps_the_unfamiliarity_that_its_threshold_was_set_for():
-    classifier = FewShotClassifier.load(FOLDER / "anyway_classifier_1.safetensors")
+@pytest.mark.parametrize(
+    ("version", "expected"), [(1, [0.619, 0.8262, 0.5889]), (2, [0.4468, 0.7387, 0.4351])]
+)
+def test_a_classifier_keeps_the_unfamiliarity_that_its_threshold_was_set_for(version, expected):
+    classifier = FewShotClassifier.load(FOLDER / f"anyway_classifier_{version}.safetensors")
     found = [answer.unfamiliarity for _, answer in classifier.stream(QUERIES[:3])]
-    np.testing.assert_allclose(found, [0.619, 0.8262, 0.5889], atol=1e-3)
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 def test_the_committed_results_open():
