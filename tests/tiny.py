@@ -96,11 +96,11 @@ def finish(process, status=0):
     return output, errors
 
 
-def two_processes(*arguments):
+def two_processes(*arguments, **environment):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", **environment}
     for process in [start(*arguments, JAX_PROCESS_ID=i, **cluster) for i in "01"]:
         finish(process)
 

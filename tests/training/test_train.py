@@ -26,6 +26,7 @@ META += (
 )
 # With weights that stay put, rounding cannot grow from step to step.
 STILL = "--learning_rate=0"
+FLOAT64 = {"JAX_ENABLE_X64": "1"}
 
 
 def arguments(folder, out, *more):
@@ -46,9 +47,17 @@ def unbroken(folder, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def one_device(folder, tmp_path_factory):
+def exact(unbroken, tmp_path_factory):
+    """Flags for a model in float64. In float32, rounding carries some inputs across a kink."""
+    model = load_model(unbroken)
+    model = model._replace(weights=jax.tree.map(lambda x: x.astype(float), model.weights))
+    return STILL, f"--model={tiny.saved(model, tmp_path_factory.mktemp('exact'))}"
+
+
+@pytest.fixture(scope="module")
+def one_device(folder, exact, tmp_path_factory):
     out = tmp_path_factory.mktemp("one_device")
-    assert main(arguments(folder, out, STILL)) == 0
+    tiny.finish(tiny.start(*arguments(folder, out, *exact), **FLOAT64))
     return first_moment(out)
 
 
@@ -76,9 +85,10 @@ def test_a_run_killed_with_sigkill_ends_as_one_never_stopped(folder, unbroken, t
 
 
 def test_four_devices_save_on_sigterm_and_one_resumes_to_the_same_gradient(
-    folder, one_device, tmp_path
+    folder, exact, one_device, tmp_path
 ):
-    process = tiny.start(*arguments(folder, tmp_path, STILL), JAX_NUM_CPU_DEVICES="4")
+    command = arguments(folder, tmp_path, *exact)
+    process = tiny.start(*command, JAX_NUM_CPU_DEVICES="4", **FLOAT64)
     while (
         not (tmp_path / "checkpoints/meta/7").exists()
         and not (tmp_path / "checkpoints/meta/8").exists()
@@ -87,13 +97,13 @@ def test_four_devices_save_on_sigterm_and_one_resumes_to_the_same_gradient(
         time.sleep(0.005)
     process.terminate()
     assert "Saved meta step" in tiny.finish(process, 128 + signal.SIGTERM)[1]
-    assert main(arguments(folder, tmp_path, STILL)) == 0
-    tiny.assert_close(first_moment(tmp_path), one_device, 1e-4)
+    tiny.finish(tiny.start(*command, **FLOAT64))
+    tiny.assert_close(first_moment(tmp_path), one_device, 1e-8)
 
 
-def test_two_processes_give_the_gradient_of_one(folder, one_device, tmp_path):
-    tiny.two_processes(*arguments(folder, tmp_path, STILL))
-    tiny.assert_close(first_moment(tmp_path), one_device, 1e-4)
+def test_two_processes_give_the_gradient_of_one(folder, exact, one_device, tmp_path):
+    tiny.two_processes(*arguments(folder, tmp_path, *exact), **FLOAT64)
+    tiny.assert_close(first_moment(tmp_path), one_device, 1e-8)
     assert len(files.read_lines(tmp_path / "metrics.jsonl")) == 1
 
 
