@@ -25,7 +25,9 @@ def convolve(x: Array, kernel: Array, stride: int, adapted: bool = False) -> Arr
         return form(x, kernel, stride)
     if len(kernel) == 1:
         return matrix_conv(x, kernel, stride)
-    if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape):
+    # Winograd's form needs full precision and `Compiled`'s options, and `Compiled` asks for both.
+    exact = jax.config.values["jax_default_matmul_precision"] == "highest"
+    if exact and stride == 1 and len(kernel) == 3 and winograd.pays(x.shape):
         return winograd_conv(x, kernel)
     patch_numbers = x[0].size * len(kernel) ** 2 // stride**2
     return in_chunks(functools.partial(form, stride=stride), x, kernel, patch_numbers)

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from sbmtl_jax.nets import convolution, winograd
+from sbmtl_jax.runtime.devices import Compiled
 from tests.tiny import assert_close, normal, with_gradients
 
 
@@ -51,12 +52,15 @@ def test_each_episode_may_have_a_kernel_of_its_own(stride):
     assert_same(ours, one_by_one, x, kernels)
 
 
-def test_an_accelerator_gets_one_plain_convolution(monkeypatch):
+def test_only_a_cpu_at_full_precision_leaves_xlas_convolution(monkeypatch):
     x, kernel = normal(0, 64, 28, 28, 64), normal(1, 3, 3, 64, 64)
 
-    def lowered():
-        return jax.jit(lambda x: convolution.convolve.__wrapped__(x, kernel, 1)).lower(x).as_text()
+    def lowered(precision):
+        function = Compiled(lambda x: convolution.convolve.__wrapped__(x, kernel, 1), precision)
+        return function.lower(x).as_text()
 
-    assert "stablehlo.convolution" not in lowered()
+    assert "stablehlo.convolution" not in lowered("float32")
+    assert "stablehlo.convolution" in lowered("bfloat16")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert "stablehlo.convolution" in lowered() and "stablehlo.while" not in lowered()
+    text = lowered("float32")
+    assert "stablehlo.convolution" in text and "stablehlo.while" not in text
