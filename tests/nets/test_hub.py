@@ -11,6 +11,7 @@ import safetensors.numpy
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.nets import hub as loader
 from sbmtl_jax.nets.resnet import Trunk
+from sbmtl_jax.runtime.devices import Compiled
 from tests import tiny
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 224, 224, 3), np.float32)
@@ -56,7 +57,7 @@ def test_resnets_match_pytorch(hub, torch, transformers, name):
     theirs.load_state_dict(state)
     with torch.no_grad():
         stages = theirs(torch.tensor(IMAGES).permute(0, 3, 1, 2), output_hidden_states=True)
-    maps = jax.jit(Trunk(net, len(net.places)).apply)(loader.read_variables(name), IMAGES)
+    maps = Compiled(Trunk(net, len(net.places)).apply)(loader.read_variables(name), IMAGES)
     for index, expected in zip(np.cumsum([0, *net.depths]), stages.hidden_states, strict=True):
         assert relative_error(maps[index], expected.permute(0, 2, 3, 1).numpy()) < 1e-4
 
