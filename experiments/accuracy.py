@@ -18,6 +18,7 @@ from sbmtl_jax.data.episodes import EpisodeSampler
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import open_images
+from sbmtl_jax.evaluation.copies import drop_exact_copies
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.heads import SoftmaxSum
@@ -47,9 +48,16 @@ def load_models() -> dict[str, Model]:
     }
 
 
-def class_tokens(base: Model, data: ImageSet) -> np.ndarray:
-    frames, everything = Frames(data, base.pipeline.frame_size), range(len(data))
-    frames.check(everything, lambda _: None)
+def distinct_frames(base: Model, data: ImageSet) -> Frames:
+    """The images that an evaluation draws its episodes from."""
+    frames = Frames(data, base.pipeline.frame_size)
+    frames.check(range(len(data)), lambda _: None)
+    drop_exact_copies(frames)
+    return frames
+
+
+def class_tokens(base: Model, frames: Frames) -> np.ndarray:
+    everything = range(len(frames.data))
     chunks = Embedder(base, EvaluateConfig().precision).embed_many(frames, everything)
     width = base.pipeline.encoders[-1].view_sizes[-1]
     return np.concatenate([chunk["vit"]["views"][:, -width:].copy() for chunk in chunks])
@@ -103,19 +111,18 @@ def measure(models: dict, data: ImageSet, tokens: np.ndarray, shots: int, out: P
 def main(_: list[str]) -> None:
     out, models, cells = Path(OUT.value), load_models(), {}
     for spec in DATA.value:
-        data, tokens = open_images(spec), None
+        frames = distinct_frames(models["base"], open_images(spec))
+        data, tokens = frames.data, class_tokens(models["base"], frames)
         name = data.benchmark or Path(spec).name
         for shots in map(int, SHOTS.value):
             if shots + EpisodeConfig().queries > np.bincount(data.labels).min():
                 continue
-            path = out / f"{name}_{shots}shot.json"
-            if not path.exists():
-                tokens = class_tokens(models["base"], data) if tokens is None else tokens
-                rows = measure(models, data, tokens, shots, path.with_suffix(""))
-                files.write_text(path, json.dumps(rows, separators=(",", ":")) + "\n")
-            cells[name, shots] = json.loads(path.read_bytes())
-            if EXPORT.value:
-                files.write_text(Path(EXPORT.value) / path.name, path.read_text())
+            # Each evaluation resumes, and refuses a folder that holds other settings.
+            cell = f"{name}_{shots}shot"
+            cells[name, shots] = measure(models, data, tokens, shots, out / cell)
+            text = json.dumps(cells[name, shots], separators=(",", ":")) + "\n"
+            for folder in filter(None, (out, EXPORT.value)):
+                files.write_text(Path(folder) / f"{cell}.json", text)
     print(tables(cells))
 
 

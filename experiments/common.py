@@ -24,6 +24,7 @@ def export(results: Path, folder: Path) -> None:
     for path in sorted(results.glob("*/results.json")):
         found = json.loads(path.read_bytes())
         del found["confusion"], found["mistakes"]
+        found.get("copies", {}).pop("examples", None)
         found["episode_accuracies"] = [round(x, 2) for x in found["episode_accuracies"]]
         text = json.dumps(found, separators=(",", ":"))
         files.write_text(folder / f"{path.parent.name}.json", text + "\n")

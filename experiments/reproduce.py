@@ -17,7 +17,6 @@ from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.reports.report import write_report
 from sbmtl_jax.runtime import devices
-from sbmtl_jax.runtime.model_file import load_model
 from sbmtl_jax.training.train import train
 
 
@@ -74,6 +73,7 @@ class Models:
         held_out = validation_beside(source)
         self.validation = open_images(held_out) if held_out else None
         self.config = from_flagfile(TrainConfig, Path(__file__).parent / "configs" / scale.flagfile)
+        self._trained: dict[str, Model] = {}
 
     def pretrained(self) -> Model:
         return self._train("pretrained", stages=("supervised", "episodic"))
@@ -104,9 +104,9 @@ class Models:
             name, episode = f"{name}_{shots}shot", dataclasses.replace(config.episode, shots=shots)
             config = dataclasses.replace(config, episode=episode)
         folder = self.out / "models" / name
-        if (folder / "model.safetensors").exists():
-            return load_model(folder)
-        return train(config, self.data, folder, self.validation, start)
+        if name not in self._trained:  # It takes up a finished run only if its settings are these.
+            self._trained[name] = train(config, self.data, folder, self.validation, start, named=())
+        return self._trained[name]
 
 
 def run_cell(models: Models, cell: Cell, target: str) -> None:

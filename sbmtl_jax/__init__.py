@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.2.0"
 __all__ = ["FewShotClassifier", "InputError", "load_model"]
 
+from sbmtl_jax import forks  # noqa: F401  It must watch from before any fork.
 from sbmtl_jax.errors import InputError
 
 if TYPE_CHECKING:

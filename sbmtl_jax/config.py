@@ -1,13 +1,15 @@
 """The settings of the commands. Each field is a flag, and each class checks itself."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from sbmtl_jax.errors import InputError
+from sbmtl_jax.errors import InputError, check_choice
 
 RESULTS_FORMAT = 1
 MOST_CLASSES, MOST_SUPPORT_IMAGES = 1000, 10_000
+MOST_EPISODES, MOST_STEPS, MOST_IMAGE_SIZE = 100_000, 10**9, 1024
 SHIPPED_MODELS = ("base", "small", "fast")
 STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
@@ -16,10 +18,15 @@ METHODS = ("sbmtl", "linear_mtl", "transft", "ft_last1", "protonet")
 
 
 def setting(
-    default: Any, help: str, *, choices: Sequence[str] = (), at_least: float | None = None
+    default: Any,
+    help: str,
+    *,
+    choices: Sequence[str] = (),
+    at_least: float | None = None,
+    at_most: float = MOST_EPISODES,
 ) -> Any:
     """Declares a field with its help text and its valid values."""
-    metadata = {"help": help, "choices": choices, "at_least": at_least}
+    metadata = {"help": help, "choices": choices, "at_least": at_least, "at_most": at_most}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -32,10 +39,12 @@ class Settings:
                 continue
             choices, at_least = field.metadata["choices"], field.metadata["at_least"]
             for item in value if isinstance(value, tuple | list) else [value]:
-                if choices and item not in choices:
-                    raise InputError(f"--{field.name} has no {item!r}; use {', '.join(choices)}.")
+                if choices:
+                    check_choice(f"--{field.name}", item, choices)
                 if at_least is not None and not item >= at_least:
                     raise InputError(f"--{field.name} is {item}; it must be at least {at_least}.")
+                if at_least is not None and item > (at_most := field.metadata["at_most"]):
+                    raise InputError(f"--{field.name} is {item}; the limit is {at_most:,}.")
 
 
 def flat_settings(config: Any) -> dict:
@@ -55,21 +64,19 @@ class EpisodeConfig(Settings):
         choices=("balanced", "dirichlet", "one_class", "single"),
     )
     dirichlet_alpha: float = setting(
-        2.0, "Concentration of --query_mix=dirichlet; smaller is more skewed.", at_least=0.01
+        2.0,
+        "Concentration of --query_mix=dirichlet; smaller is more skewed.",
+        at_least=0.01,
+        at_most=10**9,
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class LabelConfig(Settings):
-    seed: int = setting(0, "Fixes every random choice.", at_least=0)
+    seed: int = setting(0, "Fixes every random choice.", at_least=0, at_most=2**32 - 1)
     precision: str = setting(
         "float32", "Of matrix products; auto is bfloat16 on accelerators.", choices=PRECISIONS
     )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.seed >= 2**32:
-            raise InputError(f"--seed is {self.seed}; it must be less than {2**32}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,10 +89,16 @@ class _RunConfig(LabelConfig):
         choices=GROUPINGS,
     )
     inner_epochs: int | None = setting(
-        None, "Epochs of the inner loop, in place of the model's own.", at_least=0
+        None,
+        "Epochs of the inner loop in this run, in place of the model's own and of any cap.",
+        at_least=0,
+        at_most=1000,
     )
     episodes_at_once: int | None = setting(
-        None, "Episodes that a device runs together. Follows the hardware if unset.", at_least=1
+        None,
+        "Episodes that a device runs together. Follows the hardware if unset.",
+        at_least=1,
+        at_most=4096,
     )
 
     def __post_init__(self) -> None:
@@ -103,14 +116,18 @@ class EvaluateConfig(_RunConfig):
     method: str | None = setting(
         None, "A method to run on the model's weights, in place of its own.", choices=METHODS
     )
-    image_size: int | None = setting(None, "In pixels. The model's own if unset.", at_least=16)
+    image_size: int | None = setting(
+        None, "In pixels. The model's own if unset.", at_least=16, at_most=MOST_IMAGE_SIZE
+    )
     augment: bool = setting(False, "Fine-tune on 17 extra views of each support image.")
     augmentation: str | None = setting(
         None,
         "The preset of --augment. The data set's own if unset.",
         choices=("default", "cropdisease", "chestx"),
     )
-    clean_copies: int = setting(1, "Copies of each support image in an inner epoch.", at_least=1)
+    clean_copies: int = setting(
+        1, "Copies of each support image in an inner epoch.", at_least=1, at_most=100
+    )
     transductive: bool = setting(True, "Let an episode's queries inform each other.")
 
     def __post_init__(self) -> None:
@@ -133,36 +150,57 @@ class TrainConfig(_RunConfig):
     stages: tuple[str, ...] | None = setting(
         None, "The stages to run. The method's own if unset.", choices=STAGES
     )
-    image_size: int | None = setting(None, "In pixels. The model's own if unset.", at_least=16)
-    depths: tuple[int, ...] = setting(
-        (1, 1, 1, 1), "Blocks in each stage of the ResNet; 2,2,2,2 is ResNet-18.", at_least=1
+    image_size: int | None = setting(
+        None, "In pixels. The model's own if unset.", at_least=16, at_most=MOST_IMAGE_SIZE
     )
-    width: int = setting(64, "Channels in the first stage of the ResNet.", at_least=1)
+    depths: tuple[int, ...] = setting(
+        (1, 1, 1, 1),
+        "Blocks in each stage of the ResNet; 2,2,2,2 is ResNet-18.",
+        at_least=1,
+        at_most=64,
+    )
+    width: int = setting(64, "Channels in the first stage of the ResNet.", at_least=1, at_most=1024)
     adapted_blocks: int = setting(1, "Blocks that the inner loop fine-tunes.", at_least=1)
     inner_optimizer: str = setting("adam", "Of the inner loop.", choices=("adam", "sgd"))
-    inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0)
+    inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0, at_most=math.inf)
     encoders: tuple[str, ...] | None = setting(
         None, "Hub names or folders in place of those of fast, small or base; the ResNet first."
     )
 
-    supervised_steps: int = setting(960_000, "Steps of supervised pre-training.", at_least=1)
-    episodic_steps: int = setting(40_000, "Steps of episodic pre-training.", at_least=1)
-    meta_steps: int = setting(20_000, "Steps of meta transfer-learning.", at_least=1)
-    head_steps: int = setting(4000, "Steps on stored branch scores.", at_least=1)
+    supervised_steps: int = setting(
+        960_000, "Steps of supervised pre-training.", at_least=1, at_most=MOST_STEPS
+    )
+    episodic_steps: int = setting(
+        40_000, "Steps of episodic pre-training.", at_least=1, at_most=MOST_STEPS
+    )
+    meta_steps: int = setting(
+        20_000, "Steps of meta transfer-learning.", at_least=1, at_most=MOST_STEPS
+    )
+    head_steps: int = setting(
+        4000, "Steps on stored branch scores.", at_least=1, at_most=MOST_STEPS
+    )
     head_episodes: int = setting(400, "Episodes whose branch scores are stored.", at_least=1)
-    images_per_class: int | None = setting(None, "Train on only this many of each.", at_least=2)
-    batch_size: int = setting(16, "Images in a supervised batch.", at_least=2)
-    episodes_per_step: int = setting(1, "Episodes, or supervised batches, in a step.", at_least=1)
-    learning_rate: float = setting(0.001, "Of the outer Adam.", at_least=0)
+    images_per_class: int | None = setting(
+        None, "Train on only this many of each.", at_least=2, at_most=math.inf
+    )
+    batch_size: int = setting(16, "Images in a supervised batch.", at_least=2, at_most=2**16)
+    episodes_per_step: int = setting(
+        1, "Episodes, or supervised batches, in a step.", at_least=1, at_most=2**14
+    )
+    learning_rate: float = setting(0.001, "Of the outer Adam.", at_least=0, at_most=math.inf)
     cosine_decay: bool = setting(False, "Decay the learning rate to zero over each stage.")
     warm_start: bool = setting(False, "Start episodic pre-training from the supervised encoder.")
 
     validation_episodes: int = setting(100, "Episodes in a validation; 0 for none.", at_least=0)
     validations: int = setting(20, "Validations in each stage, evenly spaced.", at_least=1)
-    checkpoint_seconds: float = setting(120.0, "Time between checkpoints.", at_least=0)
+    checkpoint_seconds: float = setting(
+        120.0, "Time between checkpoints.", at_least=0, at_most=math.inf
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not 1 <= len(self.depths) <= 6:
+            raise InputError(f"--depths has {len(self.depths)} stages; give 1 to 6.")
         if self.adapted_blocks > sum(self.depths):
             raise InputError(
                 f"--adapted_blocks={self.adapted_blocks} is more than the {sum(self.depths)} "

@@ -24,11 +24,13 @@ class Support(NamedTuple):
         embedding: S rows.
         targets: [S, W] one-hot labels. A row of zeros is padding, and so is a column of zeros.
         views: for adapting only, V augmented copies of the whole set: V × S rows.
+        groups: [S], equal for images that are no test of each other, such as near copies.
     """
 
     embedding: Embedding
     targets: Array
     views: Embedding | None = None
+    groups: Array | None = None
 
 
 class Graph(NamedTuple):

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def label_files(
             if isinstance(outcome, UnreadableImage):
                 unreadable[position] = outcome
             else:
+                if _stamp(paths[position]) != stamps[position]:  # No later run may take it up.
+                    keys[position] = uuid.uuid4().hex
                 journal.put(keys[position], outcome)
             if time.monotonic() - committed > _SECONDS_BETWEEN_COMMITS:
                 journal.commit()
@@ -42,5 +45,7 @@ def label_files(
 def _stamp(path: str) -> str:
     with contextlib.suppress(OSError):
         status = Path(path).stat()
-        return fingerprint(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return fingerprint(
+            path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        )
     return fingerprint(path)

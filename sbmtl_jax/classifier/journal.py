@@ -9,6 +9,7 @@ import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.runtime.files import checksum
 
 
 class Journal:
@@ -19,13 +20,18 @@ class Journal:
         return self.get(key) is not None
 
     def get(self, key: str) -> Answer | None:
-        query = "SELECT probabilities, unfamiliarity FROM answers WHERE key = ?"
-        row = self._database.execute(query, (key,)).fetchone()
-        return row and Answer(np.frombuffer(row[0], np.float32), row[1])
+        """None too for an answer that no longer matches its checksum."""
+        row = self._database.execute("SELECT numbers FROM kept WHERE key = ?", (key,)).fetchone()
+        if not row or row[0][:4] != checksum(key, row[0][4:]):
+            return None
+        numbers = np.frombuffer(row[0][4:], np.float32)
+        return Answer(numbers[2:], float(numbers[0]), bool(numbers[1]))
 
     def put(self, key: str, answer: Answer) -> None:
-        row = (key, answer.probabilities.astype(np.float32).tobytes(), answer.unfamiliarity)
-        self._database.execute("INSERT OR REPLACE INTO answers VALUES (?, ?, ?)", row)
+        numbers = np.r_[answer.unfamiliarity, answer.labelled, answer.probabilities]
+        content = numbers.astype(np.float32).tobytes()
+        row = (key, checksum(key, content) + content)
+        self._database.execute("INSERT OR REPLACE INTO kept VALUES (?, ?)", row)
 
     def commit(self) -> None:
         self._database.commit()
@@ -35,11 +41,12 @@ class Journal:
 def journal(out: Path) -> Iterator[Journal]:
     """Holds the journal beside `out` against other runs, and deletes it if the block succeeds."""
     path = out.with_name(f".{out.name}.partial")
+    path.touch(0o600)
     try:
         with contextlib.closing(sqlite3.connect(path, timeout=0)) as database:
             database.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; CREATE TABLE IF NOT EXISTS "
-                "answers (key TEXT PRIMARY KEY, probabilities BLOB, unfamiliarity REAL); COMMIT;"
+                "kept (key TEXT PRIMARY KEY, numbers BLOB); COMMIT;"
             )
             try:
                 yield Journal(database)
@@ -50,6 +57,8 @@ def journal(out: Path) -> Iterator[Journal]:
             raise InputError(
                 f"Another run is writing {out}; wait, or choose another --out."
             ) from None
+        if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
+            raise OSError(f"Cannot write {path} ({error}); make room, and run again.") from None
         raise InputError(
             f"Cannot use {path} ({error}); delete it or choose another --out."
         ) from None

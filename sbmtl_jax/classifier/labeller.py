@@ -3,7 +3,9 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Container, Iterator, Sequence
+import math
+import os
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -11,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sbmtl_jax.data.frames import DECODERS, chunked, digest, map_ahead
+from sbmtl_jax.data.frames import DECODERS, changed, chunked, digest, map_ahead
 from sbmtl_jax.data.images import ImageSource, UnreadableImage, load_image
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.errors import Diverged
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.heads import ScoreGNN
@@ -33,16 +36,28 @@ class Answer(NamedTuple):
     Attributes:
         probabilities: [classes].
         unfamiliarity: higher is less like anything labelled.
+        labelled: whether the image is one of those that the classifier was fitted on.
     """
 
     probabilities: np.ndarray
     unfamiliarity: float
+    labelled: bool = False
 
 
 Outcome = tuple[int, Answer | UnreadableImage]
+_Read = tuple[int, np.ndarray | UnreadableImage]
 
 
 def _answer(
+    pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: Array
+) -> tuple[Array, Array]:
+    together = functools.partial(_answer_together, pipeline, head, state)
+    if pipeline.must_isolate_queries:
+        return steps.each_alone(together, queries, jnp.ones_like(mask))
+    return together(queries, mask)
+
+
+def _answer_together(
     pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: Array
 ) -> tuple[Array, Array]:
     scores, targets = steps.score_branches(pipeline, state, queries, mask), state["targets"]
@@ -59,23 +74,47 @@ def _answer(
 
 
 class Labeller:
-    """`columns[c]` is the column of the state's targets that holds class c."""
+    """Puts nothing on a device before it is asked for an answer.
 
-    def __init__(self, model: Model, embedder: Embedder, state: State, columns: np.ndarray) -> None:
-        self.model, self.embedder, self.columns = model, embedder, columns
-        self.state = jax.device_put(state)
-        self._head = jax.device_put(model.weights.get("head", {}))
+    Attributes:
+        columns: for each class, the column of the state's targets that holds it.
+        digests: uint8 [labelled images, 16]. A classifier older than format 3 has none.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        embedder: Embedder,
+        state: State,
+        columns: np.ndarray,
+        digests: np.ndarray | None = None,
+    ) -> None:
+        self.model, self.embedder, self.state, self.columns = model, embedder, state, columns
+        self.digests = np.zeros((0, 16), np.uint8) if digests is None else digests
         self._chunk = max(16, embedder.chunk)
 
+    @property
+    def arrays(self) -> dict:
+        """What it takes, beside the model, to make it again."""
+        return {"state": self.state, "columns": self.columns, "digests": self.digests}
+
+    def can_be_transductive(self) -> bool:
+        """The paper's GNN would take its statistics from the queries, whose mix is unknown."""
+        return not isinstance(self.model.pipeline.head, ScoreGNN)
+
     def label(
-        self, images: Sequence[ImageSource], transductive: bool, done: Container[int] = ()
+        self,
+        images: Iterable[ImageSource],
+        levels: Levels,
+        transductive: bool,
+        done: Container[int] = (),
     ) -> Iterator[Outcome]:
         """Yields each position in `images` with its answer, but may pass over those `done`."""
-        # The paper's GNN would take its statistics from the queries, whose mix is unknown.
-        if transductive and not isinstance(self.model.pipeline.head, ScoreGNN):
-            return self._together(images, done)
-        chunks = chunked((i for i in range(len(images)) if i not in done), self._chunk)
-        results = map_ahead(functools.partial(self._alone, images), chunks, self._workers)
+        if transductive and self.can_be_transductive():
+            return self._together(list(images), levels, done)
+        left = (item for item in enumerate(images) if item[0] not in done)
+        frames = map_ahead(functools.partial(self._read, levels), left, DECODERS)
+        results = map_ahead(self._alone, chunked(frames, self._chunk), self._workers)
         return (outcome for chunk in results for outcome in chunk)
 
     def answer(self, embedding: Embedding, transductive: bool = False) -> list[Answer]:
@@ -88,7 +127,7 @@ class Labeller:
         answers: list[Answer] = []
         for rows in chunked(range(len(jax.tree.leaves(embedding)[0])), size):
             padded = jax.tree.map(lambda x, rows=rows: x[np.resize(rows, size)], embedding)
-            outputs = function(self._head, self.state, padded, np.arange(size) < len(rows))
+            outputs = function(*self._on_device, padded, np.arange(size) < len(rows))
             probabilities, unfamiliarity = (np.asarray(x)[: len(rows)] for x in outputs)
             if not np.isfinite(probabilities).all():
                 raise Diverged("The model's scores are NaN; check the model file.")
@@ -99,44 +138,70 @@ class Labeller:
     def _workers(self) -> int:
         return devices.streams(2**27) if devices.on_cpu() else DECODERS
 
-    def _read(self, image: ImageSource) -> np.ndarray | UnreadableImage:
+    @functools.cached_property
+    def _on_device(self) -> tuple[dict, State]:
+        return jax.device_put((self.model.weights.get("head", {}), self.state))
+
+    @functools.cached_property
+    def _labelled(self) -> set[bytes]:
+        return {row.tobytes() for row in self.digests}
+
+    def _read(self, levels: Levels, item: tuple[int, ImageSource]) -> _Read:
+        position, image = item
         try:
-            return load_image(image, self.model.pipeline.frame_size)
+            return position, load_image(image, self.model.pipeline.frame_size, levels)
         except UnreadableImage as error:
-            return UnreadableImage(error.name, error.reason)  # Without the frames of its traceback.
+            # Without the frames of its traceback.
+            return position, UnreadableImage(error.name, error.reason)
 
-    def _alone(self, images: Sequence[ImageSource], positions: list[int]) -> list[Outcome]:
-        read = {i: self._read(images[i]) for i in positions}
-        frames = [frame for frame in read.values() if isinstance(frame, np.ndarray)]
-        embedding = frames and self.embedder(
-            [digest(frame) for frame in frames], lambda at: np.stack([frames[i] for i in at])
-        )
-        answers = iter(self.answer(embedding) if isinstance(embedding, dict) else ())
-        return [(i, next(answers) if isinstance(x, np.ndarray) else x) for i, x in read.items()]
+    def _answer_frames(
+        self, digests: list[bytes], load: Callable[[list[int]], np.ndarray], transductive: bool
+    ) -> list[Answer]:
+        answers = self.answer(self.embedder(digests, load), transductive) if digests else []
+        pairs = zip(answers, digests, strict=True)
+        return [answer._replace(labelled=key in self._labelled) for answer, key in pairs]
 
-    def _together(self, images: Sequence[ImageSource], done: Container[int]) -> Iterator[Outcome]:
+    def _alone(self, read: list[_Read]) -> list[Outcome]:
+        frames = [frame for _, frame in read if isinstance(frame, np.ndarray)]
+
+        def load(at: list[int]) -> np.ndarray:
+            return np.stack([frames[i] for i in at])
+
+        answers = iter(self._answer_frames(list(map(digest, frames)), load, transductive=False))
+        return [(i, next(answers) if isinstance(x, np.ndarray) else x) for i, x in read]
+
+    def _together(
+        self, images: list[ImageSource], levels: Levels, done: Container[int]
+    ) -> Iterator[Outcome]:
         """Chunks the distinct images by their digests, which neither names nor order can change."""
 
-        def identify(image: ImageSource) -> bytes | UnreadableImage:
-            frame = self._read(image)
+        def identify(item: tuple[int, ImageSource]) -> bytes | UnreadableImage:
+            _, frame = self._read(levels, item)
             return digest(frame) if isinstance(frame, np.ndarray) else frame
 
         copies = collections.defaultdict(list)
-        for position, found in enumerate(map_ahead(identify, images, DECODERS)):
+        for position, found in enumerate(map_ahead(identify, enumerate(images), DECODERS)):
             if isinstance(found, bytes):
                 copies[found].append(position)
             else:
                 yield position, found
 
+        def read_again(key: bytes) -> np.ndarray:
+            position = copies[key][0]
+            _, frame = self._read(levels, (position, images[position]))
+            if not isinstance(frame, np.ndarray) or digest(frame) != key:
+                is_file = isinstance(images[position], str | os.PathLike)
+                raise changed(str(images[position]) if is_file else f"X[{position}]")
+            return frame
+
         def run(digests: list[bytes]) -> list[Outcome]:
             def load(at: list[int]) -> np.ndarray:
-                size = self.model.pipeline.frame_size
-                return np.stack([load_image(images[copies[digests[i]][0]], size) for i in at])
+                return np.stack([read_again(digests[i]) for i in at])
 
-            answers = self.answer(self.embedder(digests, load), transductive=True)
+            answers = self._answer_frames(digests, load, transductive=True)
             return [(i, a) for key, a in zip(digests, answers, strict=True) for i in copies[key]]
 
-        ordered, count = sorted(copies), -(-len(copies) // TRANSDUCTIVE_CHUNK)
+        ordered, count = sorted(copies), math.ceil(len(copies) / TRANSDUCTIVE_CHUNK)
         chunks = (ordered[start::count] for start in range(count))
         left = (c for c in chunks if not all(i in done for key in c for i in copies[key]))
         for outcomes in map_ahead(run, left, self._workers):

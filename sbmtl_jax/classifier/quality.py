@@ -1,11 +1,13 @@
 """How good to expect a classifier to be: cross-validation on its labelled images."""
 
+import collections
 import warnings
 
 import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
+from sbmtl_jax.runtime.files import shareable
 from sbmtl_jax.runtime.progress import progress
 
 _FOLDS, _FOLDS_OF_MANY = 5, 3
@@ -87,4 +89,28 @@ def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) ->
             }
             for alike in support.conflicts
         ],
+        "near_copies": _near_copies(support),
+    }
+
+
+def _near_copies(support: SupportSet) -> list[list[str]]:
+    """The names in each set of near copies, the largest set first."""
+    sets = collections.defaultdict(list)
+    for index, number in sorted(zip(support.rows.tolist(), support.copies.tolist(), strict=True)):
+        sets[number].append(index)
+    exact = [sorted(alike) for alike in support.conflicts]
+    near = [alike for alike in sets.values() if len(alike) > 1 and alike not in exact]
+    return [[support.data.names[i] for i in alike] for alike in sorted(near, key=len, reverse=True)]
+
+
+def with_shareable_names(quality: dict) -> dict:
+    """The report as it may be saved: an image is known by its file name and its folder's."""
+
+    def short(names: list[str]) -> list[str]:
+        return [shareable(name, parts=2) for name in names]
+
+    return quality | {
+        "mislabelled": [x | {"name": short([x["name"]])[0]} for x in quality["mislabelled"]],
+        "conflicts": [x | {"names": short(x["names"])} for x in quality["conflicts"]],
+        "near_copies": list(map(short, quality["near_copies"])),
     }

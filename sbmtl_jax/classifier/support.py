@@ -1,7 +1,6 @@
 """A user's labelled images: checked, put in an order that their pixels fix, and embedded."""
 
 import collections
-from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from sbmtl_jax.classifier.labeller import Labeller
 from sbmtl_jax.config import MOST_CLASSES, MOST_SUPPORT_IMAGES
 from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.near_copies import Likeness, linked
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import pipeline as steps
@@ -76,14 +76,16 @@ class SupportSet:
         labels: each pair's column.
         columns: each class's column.
         conflicts: the indices of images that are alike and differ in class.
+        copies: for each pair, a number that it shares with its near copies.
+        groups: the same, for all that must stay in one fold with it.
     """
 
     def __init__(self, model: Model, data: ImageSet, precision: str, seed: int) -> None:
-        self.model, self.data, self.seed = model, data, seed
+        self.model, self.seed = model, seed
         frames = Frames(data, model.pipeline.frame_size)
         with progress("checking the labelled images", len(data)) as advance:
             frames.check(range(len(data)), advance)
-        digests = frames.digests
+        self.data, digests = frames.data, frames.digests
         pairs = {(digests[i], int(data.labels[i])): i for i in reversed(range(len(data)))}
         members: list[list[bytes]] = [[] for _ in data.classes]
         sharing = collections.defaultdict(list)
@@ -95,11 +97,16 @@ class SupportSet:
         order = sorted(pairs, key=lambda pair: (pair[0], self.columns[pair[1]]))
         self.rows = np.array([pairs[pair] for pair in order])
         self.labels = self.columns[data.labels[self.rows]]
-        groups = [key for key, _ in order] if data.groups is None else data.groups[self.rows]
-        self.groups = _number_by_first_use(groups)
+        keys = [key for key, _ in order]
+        self._digests = np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1)
 
         self.embedder = Embedder(model, precision)
         chunks = list(self.embedder.embed_many(frames, self.rows.tolist()))
+        likeness = Likeness.of(frames, self.rows.tolist(), chunks)
+        self.copies = linked(keys, likeness.sets())
+        given = self.copies if data.groups is None else data.groups[self.rows]
+        self.groups = linked(self.copies, given)
+
         spare = padded_size(len(self.rows), 32) - len(self.rows)
         padding = jax.tree.map(lambda x: x[:1].repeat(spare, axis=0), chunks[0])
         self._embedding = jax.tree.map(
@@ -114,22 +121,37 @@ class SupportSet:
             getattr(b, "learned_ways", 0) for b in pipeline.branches
         )
         embedding, size = self._embedding, padded_size(len(self.rows), 32)
-        targets = np.zeros((size, classes if exact else padded_size(classes, 8)), np.float32)
         rows = np.arange(len(self.rows)) if kept is None else kept
-        targets[rows, self.labels[rows]] = 1
+
+        def one_hot(rows: np.ndarray) -> np.ndarray:
+            targets = np.zeros((size, classes if exact else padded_size(classes, 8)), np.float32)
+            targets[rows, self.labels[rows]] = 1
+            return targets
+
+        targets = one_hot(rows)
+        evidence = one_hot(self._independent(rows)) if pipeline.head.calibrated else targets
+        groups = np.arange(size, 2 * size, dtype=np.int32)
+        groups[rows] = self.groups[rows]
         # The other rows become padding. Of many images, only enough are left to fill the shape.
         if kept is not None and len(self.rows) > MANY_IMAGES:
             rows = np.argsort(~targets.any(axis=1), kind="stable")[: padded_size(len(kept), 32)]
-            embedding, targets = self.embedding(rows), targets[rows]
+            embedding = self.embedding(rows)
+            targets, evidence, groups = targets[rows], evidence[rows], groups[rows]
+        grouped = len(set(self.groups)) < len(self.groups)
+        support = Support(*jax.device_put((embedding, targets, None, groups if grouped else None)))
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
-        support = Support(*jax.device_put((embedding, targets)))
-        state = function(self._weights, support, np.uint32(self.seed))
-        return Labeller(self.model, self.embedder, state, self.columns)
+        state = {**function(self._weights, support, np.uint32(self.seed)), "targets": evidence}
+        return Labeller(self.model, self.embedder, state, self.columns, self._digests)
+
+    def _independent(self, rows: np.ndarray) -> np.ndarray:
+        """The rows from which a head may learn how sure to be.
+
+        Near copies count once. A class of one group has no honest score, like a class of one image.
+        """
+        labels = self.labels[rows]
+        groups_of_class = np.bincount(np.unique([labels, self.groups[rows]], axis=1)[0])
+        sets = np.where(groups_of_class[labels] > 1, self.copies[rows], -1)
+        return rows[np.unique([labels, sets], axis=1, return_index=True)[1]]
 
     def embedding(self, rows: np.ndarray) -> Embedding:
         return jax.tree.map(lambda x: np.asarray(x)[rows], self._embedding)
-
-
-def _number_by_first_use(values: Sequence | np.ndarray) -> np.ndarray:
-    numbers: dict = {}
-    return np.array([numbers.setdefault(value, len(numbers)) for value in values])

@@ -20,6 +20,7 @@ def define(values: FlagValues) -> None:
     flags.define_text(values, "out", "A folder for results.json and report.html.")
     flags.define(EvaluateConfig(), values)
     flags.define(LabelColumns(), values)
+    flags.define_levels(values)
 
 
 def run(values: FlagValues) -> None:
@@ -31,12 +32,12 @@ def run(values: FlagValues) -> None:
     from sbmtl_jax.data.episodes import EpisodeSampler
     from sbmtl_jax.data.sources import open_images
 
-    data = open_images(values.data, columns)
+    data = open_images(values.data, columns, flags.read_levels(values))
     EpisodeSampler(data, config.episode, config.seed)  # Names a short class before any download.
 
     from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
     from sbmtl_jax.reports.evaluation_page import write_evaluation_page
-    from sbmtl_jax.runtime import devices, model_file
+    from sbmtl_jax.runtime import devices, model_file, outputs
 
     devices.join_processes()
     model = model_file.load_model(values.model)
@@ -45,7 +46,8 @@ def run(values: FlagValues) -> None:
         evaluation = Evaluation(config, model, out, values.model, values.data)
         for results in evaluate_together(data, [evaluation]):
             if values.out:
-                write_evaluation_page(out / "report.html", results, data)
+                with outputs.unless_changed():
+                    write_evaluation_page(out / "report.html", results, data)
             print(_summary(results, config))
 
 
@@ -58,4 +60,9 @@ def _summary(results: dict, config: EvaluateConfig) -> str:
         "transductive" if config.transductive and config.method != "ft_last1" else "inductive",
         *["trained on label groups"] * model["trained_on_label_groups"],
     ]
+    copies = results["copies"]
+    if copies["exact"]:
+        parts.append(f"{copies['exact']:,} exact copies left out")
+    if copies["near"]:
+        parts.append(f"{copies['near']:,} of {copies['checked']:,} images seem to have a near copy")
     return "; ".join(parts + ["READS QUERY LABELS"] * results["reads_query_labels"])

@@ -3,26 +3,32 @@
 sbmtl fit --support=labelled/ --out=classifier.safetensors
 """
 
-from collections.abc import Callable
+import dataclasses
+import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from absl.flags import FlagValues
+from absl.flags import DEFINE_multi_string, FlagValues
 
 from sbmtl_jax.cli import flags
 from sbmtl_jax.config import LabelConfig
 from sbmtl_jax.data.sets import LabelColumns
-from sbmtl_jax.errors import InputError
 
 if TYPE_CHECKING:
     from sbmtl_jax.classifier.estimator import FewShotClassifier
 
 
 def define_fitting(values: FlagValues) -> None:
-    flags.define_text(values, "support", "Give the labelled images, as class folders or a CSV.")
+    DEFINE_multi_string(
+        "support",
+        None,
+        "Give the labelled images, as class folders or a label file",
+        flag_values=values,
+    )
     flags.define_text(values, "model", "base, small, fast or a model file.", "base")
     flags.define(LabelConfig(), values)
     flags.define(LabelColumns(), values)
+    flags.define_levels(values)
 
 
 def define(values: FlagValues) -> None:
@@ -31,42 +37,26 @@ def define(values: FlagValues) -> None:
 
 
 def fit(values: FlagValues) -> "FewShotClassifier":
-    from sbmtl_jax.data.sources import open_images
+    from sbmtl_jax.data.sources import open_labelled
 
-    config = flags.read(LabelConfig, values)
-    data = open_images(values.support, flags.read(LabelColumns, values))
+    config, levels = flags.read(LabelConfig, values), flags.read_levels(values)
+    data = open_labelled(values.support, flags.read(LabelColumns, values))
 
     from sbmtl_jax.classifier.estimator import FewShotClassifier
-    from sbmtl_jax.reports.predictions import quality_text
 
-    classifier = FewShotClassifier(values.model, seed=config.seed, precision=config.precision)
-    print(quality_text(classifier.fit_set(data).quality_), flush=True)
-    return classifier
-
-
-def check_output(path: Path, kind: str, is_ours: Callable[[Path], bool]) -> None:
-    """An output may replace an earlier one of its kind, and nothing else."""
-    from sbmtl_jax.runtime.files import check_writable
-
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; give --out a file name.")
-    if path.exists() and path.stat().st_size and not is_ours(path):
-        raise InputError(f"{path} exists and is not {kind}; choose another --out, or delete it.")
-    check_writable(path)
+    settings = {**dataclasses.asdict(config), **dataclasses.asdict(levels)}
+    return FewShotClassifier(values.model, **settings).fit_set(data)
 
 
 def run(values: FlagValues) -> None:
     flags.require(values, "support", "out")
 
-    from sbmtl_jax.runtime import model_file
-
-    def is_classifier(path: Path) -> bool:
-        try:
-            return bool(model_file.read_header(path, "classifier"))
-        except InputError:
-            return False
+    from sbmtl_jax.reports.predictions import quality_text
+    from sbmtl_jax.runtime import model_file, outputs
 
     out = Path(values.out).expanduser()
-    check_output(out, "a classifier", is_classifier)
-    fit(values).save(out)
+    outputs.check(out, functools.partial(model_file.is_intact, "classifier"))
+    classifier = fit(values)
+    print(quality_text(classifier.quality_), flush=True)
+    classifier.save(out)
     print(f"Saved {out}")

@@ -3,10 +3,13 @@
 import dataclasses
 import types
 import typing
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
 
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.errors import InputError
 
 _DEFINERS: dict[type, Any] = {
@@ -15,13 +18,52 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
-LABELLED_IMAGES = "class folders, a label CSV, a benchmark's download, tfds:NAME or digits"
+LABELLED_IMAGES = "class folders, a label file, a benchmark's download, tfds:NAME or digits"
 _COLUMN_HELP = {
-    "image_column": "In a label CSV, the column of file names.",
-    "label_column": "In a label CSV, the column of classes.",
-    "group_column": "In a label CSV, a column (patient, lesion) whose images must stay together.",
-    "image_folder": "The folder of a label CSV's images.",
+    "image_column": "In a label file, the column of file names.",
+    "label_column": "In a label file, the column of classes.",
+    "group_column": "In a label file, a column (patient, lesion) whose images must stay together.",
+    "image_folder": "The folder of a label file's images.",
 }
+# A second one would silently take the place of the first, where a user means both.
+_ONLY_ONCE = ("data", "validation_data", "query", "classifier", "encoders")
+_typed: weakref.WeakKeyDictionary[flags.FlagValues, list[str]] = weakref.WeakKeyDictionary()
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Returns the arguments that belong to no flag."""
+    _, *positional = values(["sbmtl", *arguments])
+    typed = [x.lstrip("-").partition("=")[0] for x in arguments if x.startswith("-")]
+    for name in _ONLY_ONCE:
+        if typed.count(name) > 1:
+            raise InputError(f"--{name} is given {typed.count(name)} times; give it once.")
+    _typed[values] = typed
+    return positional
+
+
+def named(values: flags.FlagValues, *choosers: str) -> list[str]:
+    """The flags that the user gave.
+
+    A flagfile's do not count if the command line sets one of `choosers`, and so another job.
+    """
+    typed = _typed[values]
+    if set(choosers) & set(typed):
+        return [name for name in values if name in typed]
+    return [name for name in values if values[name].present]
+
+
+def define_levels(values: flags.FlagValues) -> None:
+    define_text(
+        values,
+        "window",
+        "For images of more than 8 bits: the values LOW,HIGH that become black and white, or each "
+        "to scale every image alone. If unset, the labelled images choose one.",
+    )
+    define_text(values, "bands", "One band for grey, or those for red, green and blue: 4,3,2.")
+
+
+def read_levels(values: flags.FlagValues) -> Levels:
+    return Levels.parse(values.window, values.bands)
 
 
 def _value_type(field: dataclasses.Field) -> Any:

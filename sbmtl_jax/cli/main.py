@@ -3,6 +3,8 @@
 import gc
 import io
 import logging
+import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -11,7 +13,7 @@ from absl import flags
 
 from sbmtl_jax import __version__
 from sbmtl_jax.cli import evaluate, fit, predict, prepare, report, train
-from sbmtl_jax.cli.flags import help_text
+from sbmtl_jax.cli.flags import help_text, parse
 from sbmtl_jax.errors import Diverged, InputError, Stopped
 
 COMMANDS = {
@@ -22,7 +24,7 @@ COMMANDS = {
     "prepare": prepare,
     "report": report,
 }
-FAILED, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT, _CLOSED_PIPE = 1, 2, 141
 
 
 def _usage() -> str:
@@ -53,7 +55,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         print(f"{command.__doc__}\n{help_text(values)}")
         return 0
     try:
-        _, *positional = values([name, *rest])
+        positional = parse(values, rest)
     except flags.Error as error:
         raise InputError(f"{str(error).rstrip('.')}; see sbmtl {name} --help.") from None
     if positional and not getattr(command, "TAKES_ARGUMENTS", False):
@@ -73,11 +75,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except InputError as error:
         message, status = str(error), BAD_INPUT
-    except (Diverged, OSError) as error:
+    except BrokenPipeError:  # The reader has what it wants, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _CLOSED_PIPE
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+        status = FAILED
+    except Diverged as error:
         message, status = str(error), FAILED
     except Stopped as error:
         message, status = str(error), 128 + signal.SIGTERM
     except KeyboardInterrupt:
         message, status = "Interrupted.", 128 + signal.SIGINT
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search(
+            "RESOURCE_EXHAUSTED|Out of memory", str(error)
+        ):
+            raise
+        message, status = "Out of memory; use fewer or smaller images at once.", FAILED
     print(f"sbmtl: {message}", file=sys.stderr)
     return status

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def define(values: FlagValues) -> None:
-    flags.define_text(values, "data", "Give class folders, a label CSV or a benchmark's download.")
+    flags.define_text(values, "data", "Give class folders, a label file or a benchmark's download.")
     flags.define_text(values, "out", "Give a new folder for the data set; later it is a --data.")
     DEFINE_integer(
         "image_size",
@@ -25,10 +25,11 @@ def define(values: FlagValues) -> None:
         flag_values=values,
     )
     flags.define(LabelColumns(), values)
+    flags.define_levels(values)
 
 
 def run(values: FlagValues) -> None:
-    columns = flags.read(LabelColumns, values)
+    columns, levels = flags.read(LabelColumns, values), flags.read_levels(values)
     flags.require(values, "data", "out")
     source, out = Path(values.data).expanduser(), Path(values.out).expanduser()
     if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
@@ -40,11 +41,11 @@ def run(values: FlagValues) -> None:
     from sbmtl_jax.data.sources import open_images, validation_beside
     from sbmtl_jax.runtime.progress import progress
 
-    splits = {"train": open_images(values.data, columns)}
+    splits = {"train": open_images(values.data, columns, levels)}
     # Training on the prepared set must validate on the same classes as training on --data.
     if held_out := validation_beside(values.data):
         try:
-            splits["val"] = open_images(held_out, columns)
+            splits["val"] = open_images(held_out, columns, levels)
             log.info("Preparing %s too, as the split val.", held_out)
         except InputError as error:
             log.warning("Leaving out the held-out classes: %s", error)

@@ -29,6 +29,7 @@ def define(values: FlagValues) -> None:
     flags.define_text(values, "model", "A trained model to start from, in place of --method.")
     flags.define(TrainConfig(), values)
     flags.define(LabelColumns(), values)
+    flags.define_levels(values)
 
 
 def run(values: FlagValues) -> None:
@@ -39,7 +40,7 @@ def run(values: FlagValues) -> None:
 
     from sbmtl_jax.data.sources import open_images, validation_beside
 
-    data = open_images(values.data, columns)
+    data = open_images(values.data, columns, flags.read_levels(values))
     held_out = values.validation_data or validation_beside(values.data)
     validation = open_images(held_out, columns) if held_out and config.validation_episodes else None
 
@@ -48,7 +49,14 @@ def run(values: FlagValues) -> None:
 
     devices.join_processes()
     model = _starting_model(values, config) if values.model else None
-    train(config, data, values.out, validation, model)
+    train(
+        config,
+        data,
+        values.out,
+        validation,
+        model,
+        flags.named(values, "method", "stages", "model"),
+    )
     print(Path(values.out) / "model.safetensors")
 
 
@@ -56,10 +64,11 @@ def _starting_model(values: FlagValues, config: TrainConfig) -> "Model":
     """`--model`, with the inner loop that the flags ask for. They cannot change its encoders."""
     from sbmtl_jax.method.recipes import with_fine_tuning
     from sbmtl_jax.runtime.model_file import load_model
-    from sbmtl_jax.training.train import SHAPING_SETTINGS, make_pipeline
+    from sbmtl_jax.training.settings import SHAPING
+    from sbmtl_jax.training.train import make_pipeline
 
     model = load_model(values.model)
-    given = [f"--{name}" for name in SHAPING_SETTINGS if values[name].present]
+    given = [f"--{name}" for name in SHAPING if values[name].present]
     if given and make_pipeline(config).encoders != model.pipeline.encoders:
         raise InputError(f"--model is not the model that {', '.join(given)} would make; drop one.")
     flags_by_field = {field: values[f"inner_{field}"] for field in ("optimizer", "learning_rate")}

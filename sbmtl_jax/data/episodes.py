@@ -142,12 +142,9 @@ def keep_classes(data: ImageSet, classes: np.ndarray, most: int | None = None) -
     """Returns the first `most` images of each of the given classes, which must be sorted."""
     kept = np.sort(np.concatenate([np.flatnonzero(data.labels == c)[:most] for c in classes]))
     return dataclasses.replace(
-        data,
-        images=[data.images[i] for i in kept],
+        data.subset(kept.tolist()),
         labels=np.searchsorted(classes, data.labels[kept]).astype(np.int32),
         classes=tuple(data.classes[c] for c in classes),
-        names=[data.names[i] for i in kept],
-        groups=None if data.groups is None else data.groups[kept],
     )
 
 

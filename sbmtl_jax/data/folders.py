@@ -2,11 +2,11 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sbmtl_jax.data.formats import looks_like_image
-from sbmtl_jax.data.sets import ImageSet, number_values
+from sbmtl_jax.data.sets import ImageSet, number_values, spelt_twice
 from sbmtl_jax.errors import InputError
 
 # Left by operating systems and tools, like every name that starts with a dot.
@@ -20,6 +20,7 @@ _JUNK = {
     "thumbs.db",
 }
 SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+MOST_DEPTH = 100
 
 
 def find_images(path: str | os.PathLike) -> Iterator[Path]:
@@ -34,6 +35,10 @@ def find_images(path: str | os.PathLike) -> Iterator[Path]:
     if path.exists() or path.is_symlink():
         return iter([path])
     raise InputError(f"There is no file or folder {path}; check the path.")
+
+
+def find_files(folder: Path, suffix: str) -> Iterator[Path]:
+    return _walk(folder, _enclosing(folder), lambda path: path.suffix == suffix and path.is_file())
 
 
 def read_class_folders(root: str | os.PathLike) -> ImageSet:
@@ -93,17 +98,33 @@ def _class_folders(root: Path) -> list[Path]:
         raise InputError(
             f"{root} has only one class, {folders[0].name!r}; add a folder for another{hint}."
         )
+    if pair := spelt_twice(portable(folder.name) for folder in folders):
+        raise InputError(
+            f"The class folders {pair[0]!r} and {pair[1]!r} in {root} differ only in case, spacing "
+            "or notation; merge them, or rename one if they are two classes."
+        )
     return folders
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _is_listed(path: Path) -> bool:
+    return looks_like_image(path) if path.is_file() else not path.exists()
+
+
+def _walk(
+    folder: Path, seen: set[Path], wanted: Callable[[Path], bool] = _is_listed, depth: int = 0
+) -> Iterator[Path]:
     """Enters each real folder once, so links can neither loop nor repeat a folder."""
+    if depth > MOST_DEPTH:
+        raise InputError(
+            f"{folder.parents[depth - 1]} has folders more than {MOST_DEPTH} deep, which is the "
+            "limit; flatten or remove them."
+        )
     for child in entries(folder):
         if child.is_dir():
             if (real := child.resolve()) not in seen:
                 seen.add(real)
-                yield from _walk(child, seen)
-        elif _is_listed(child):
+                yield from _walk(child, seen, wanted, depth + 1)
+        elif wanted(child):
             yield child
 
 
@@ -124,7 +145,3 @@ def entries(folder: Path) -> Iterator[Path]:
             f"Cannot open the folder {folder} ({error.strerror}); check its permissions."
         ) from error
     return (folder / n for n in names if not n.startswith(".") and n.lower() not in _JUNK)
-
-
-def _is_listed(path: Path) -> bool:
-    return looks_like_image(path) if path.is_file() else not path.exists()

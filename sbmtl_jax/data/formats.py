@@ -1,9 +1,23 @@
-"""Tell image formats apart, including those that can be named but not read."""
+"""Tell image formats apart, and refuse by name what cannot be read."""
 
 import re
 from pathlib import Path
 
 HEADER_BYTES = 132  # DICOM's signature comes after a preamble of 128 bytes.
+MAX_PIXELS = 80_000_000
+READABLE = (
+    "JPEG",
+    "PNG",
+    "TIFF",
+    "BMP",
+    "WebP",
+    "GIF",
+    "Netpbm",
+    "HEIC",
+    "AVIF",
+    "JPEG 2000",
+    "DICOM",
+)
 
 _SIGNATURES = {
     # First, because its preamble may imitate a TIFF.
@@ -15,7 +29,7 @@ _SIGNATURES = {
     "WebP": rb"RIFF.{4}WEBP",
     "GIF": rb"GIF8[79]a",
     "Netpbm": rb"P[4-6]\s+(#|\d+\s+\d)",
-    "AVIF": rb".{4}ftypavi[fs]",
+    "AVIF": rb".{4}ftyp(avi[fs]|m[is]f1(.{4}){1,4}avi[fs])",
     "HEIC": rb".{4}ftyp(hei[cxms]|hev[cx]|m[is]f1)",
     "JPEG 2000": rb"\x00{3}\x0cjP  |\xff\x4f\xff\x51",
     "JPEG XL": rb"\x00{3}\x0cJXL ",
@@ -35,7 +49,7 @@ _SUFFIXES = {
     "DICOM": ".dcm .dicom",
     "FITS": ".fits",
     "HEIC": ".heic .heif .hif",
-    "JPEG 2000": ".jp2 .j2k",
+    "JPEG 2000": ".jp2 .j2k .j2c .jpf .jpx",
     "JPEG XL": ".jxl",
     "microscope": ".czi .lif .lsm .nd2",
     "NIfTI": ".nii",
@@ -46,6 +60,42 @@ _SUFFIXES = {
     "whole-slide": ".svs .ndpi .mrxs",
 }
 _BY_SUFFIX = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
+
+
+class Refusal(Exception):
+    """Why an image cannot be used and what to do about it, without its name."""
+
+
+def check_size(width: int, height: int, values: int = 0) -> None:
+    """`values` counts those of all bands."""
+    if width * height == 0:
+        raise Refusal("it has no pixels; replace or remove it")
+    if width * height > MAX_PIXELS:
+        raise Refusal(
+            f"it has {width} x {height} pixels, over the limit of {MAX_PIXELS // 10**6} "
+            "megapixels; shrink it or cut it into tiles"
+        )
+    if values > 4 * MAX_PIXELS:
+        raise Refusal(
+            f"its bands hold {values:,} values, over the limit of {4 * MAX_PIXELS:,}; "
+            "cut it into tiles"
+        )
+
+
+def readable_format(header: bytes, name: str) -> str:
+    if not header:
+        raise Refusal("the file is empty; replace or remove it")
+    kind, claimed = format_by_header(header), format_by_name(name)
+    # Raw photos and slides are TIFFs inside, whose first page may be only a preview.
+    if kind in (None, "TIFF") and claimed and claimed not in READABLE:
+        kind = claimed
+    if kind is None and claimed == "DICOM" and header[:2] in (b"\2\0", b"\x08\0"):
+        return claimed  # Older files start at their first tag, with no signature.
+    if kind is None:
+        raise Refusal("it is not a JPEG, PNG, TIFF or other known image; replace or remove it")
+    if kind not in READABLE:
+        raise Refusal(f"{kind} files are not supported; convert it to PNG or JPEG")
+    return kind
 
 
 def format_by_name(name: str) -> str | None:
@@ -66,6 +116,8 @@ def looks_like_image(path: Path) -> bool:
     """Whether a file is meant as an image, readable or not. Many have no useful extension."""
     if format_by_name(path.name):
         return True
+    if path.name == "DICOMDIR":  # An index of scans, with their signature.
+        return False
     try:
         with path.open("rb") as file:
             return format_by_header(file.read(HEADER_BYTES)) is not None

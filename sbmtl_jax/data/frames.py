@@ -1,16 +1,20 @@
 """Decoding many images at once, on threads."""
 
 import collections
+import dataclasses
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
+from PIL import Image
 
-from sbmtl_jax.data.images import UnreadableImage, load_image
+from sbmtl_jax.data import depth
+from sbmtl_jax.data.images import UnreadableImage, read_image
 from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.errors import InputError
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -18,6 +22,7 @@ _Result = TypeVar("_Result")
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # Enough to feed an accelerator, and few enough that large photos in flight fit in memory.
 DECODERS = min(CORES, 16)
+THUMBNAIL_SIDE = 32
 
 
 def map_ahead(
@@ -29,7 +34,7 @@ def map_ahead(
     try:
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
+            while pending and (len(pending) > 2 * workers or pending[0].done()):
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -54,28 +59,79 @@ def digest(frame: np.ndarray) -> bytes:
 
 
 class Frames:
-    """A set's images at one size. It keeps their digests and none of their pixels."""
+    """A set's images at one size. It keeps their digests and thumbnails, and not their pixels."""
 
     def __init__(self, data: ImageSet, size: int) -> None:
         self.data, self.size = data, size
         self.digests: dict[int, bytes] = {}
+        self.thumbnails: dict[int, np.ndarray] = {}
+        self.has_deep_images = False
 
     def load(self, indices: Iterable[int]) -> np.ndarray:
-        """Returns uint8 [N, size, size, 3]."""
-        return np.stack([self._load(i) for i in indices])
+        """Returns uint8 [N, size, size, 3]: the very pixels that were checked."""
+        frames = []
+        for index in indices:
+            frames.append(self._read(index)[0])
+            if index in self.digests and digest(frames[-1]) != self.digests[index]:
+                raise changed(self.data.names[index])
+        return np.stack(frames)
 
-    def _load(self, index: int) -> np.ndarray:
+    def check(self, indices: Iterable[int], advance: Callable[[int], None]) -> None:
+        """Decodes each image, so that a bad one stops a run before it starts.
+
+        If the set has deep images and no window, it chooses one from these.
+        """
+        summaries = self._note(indices, advance)
+        self.has_deep_images |= bool(summaries)
+        if summaries and self.data.levels.window is None:
+            beside_8_bits = len(summaries) < len(self.digests)
+            window = depth.shared_window(list(summaries.values()), beside_8_bits)
+            levels = dataclasses.replace(self.data.levels, window=window)
+            self.data = dataclasses.replace(self.data, levels=levels)
+            self._note(summaries, lambda _: None)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Leaves only these checked images in the set, numbered anew."""
+        self.data = self.data.subset(rows)
+        self.digests = dict(enumerate(self.digests[row] for row in rows))
+        self.thumbnails = dict(enumerate(self.thumbnails[row] for row in rows))
+
+    def _note(
+        self, indices: Iterable[int], advance: Callable[[int], None]
+    ) -> dict[int, depth.Summary]:
+        """Records each image's digest and thumbnail, and returns a summary of each deep one."""
+
+        def describe(index: int) -> tuple:
+            frame, deep = self._read(index)
+            summary = None if deep is None else depth.summarize(deep)
+            return index, digest(frame), thumbnail(frame), summary
+
+        summaries = {}
+        chunks = chunked(map(int, indices), 16)
+        for chunk in map_ahead(lambda chunk: list(map(describe, chunk)), chunks, DECODERS):
+            for index, key, small, summary in chunk:
+                self.digests[index], self.thumbnails[index] = key, small
+                if summary:
+                    summaries[index] = summary
+            advance(len(chunk))
+        return summaries
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray | None]:
         try:
-            return load_image(self.data.images[index], self.size)
+            return read_image(self.data.images[index], self.size, self.data.levels)
         except UnreadableImage as error:
             raise error.named(self.data.names[index]) from error.__cause__
 
-    def check(self, indices: Iterable[int], advance: Callable[[int], None]) -> None:
-        """Decodes each image once, so that a bad one stops a run before it starts."""
 
-        def read(chunk: list[int]) -> dict[int, bytes]:
-            return {i: digest(frame) for i, frame in zip(chunk, self.load(chunk), strict=True)}
+def thumbnail(frame: np.ndarray) -> np.ndarray:
+    grey = Image.fromarray(frame).convert("L")
+    return np.asarray(grey.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BOX))
 
-        for digests in map_ahead(read, chunked(map(int, indices), 16), DECODERS):
-            self.digests.update(digests)
-            advance(len(digests))
+
+def changed(name: str) -> InputError:
+    return InputError(f"{name} changed during the run; run again when nothing is writing to it.")
+
+
+def refuse_idle_window(data: ImageSet, frames: Frames) -> None:
+    if data.levels.window and not frames.has_deep_images:
+        raise InputError("--window is for images of more than 8 bits, and there are none; drop it.")

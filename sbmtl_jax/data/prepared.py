@@ -5,6 +5,7 @@ its records, so that opening a set reads none of them.
 """
 
 import dataclasses
+import functools
 import io
 import json
 import logging
@@ -18,8 +19,9 @@ import filelock
 from PIL import Image
 
 from sbmtl_jax.data.episodes import data_fingerprint, fingerprint
-from sbmtl_jax.data.frames import DECODERS, digest, map_ahead
-from sbmtl_jax.data.images import ImageSource, load_image
+from sbmtl_jax.data.frames import DECODERS, Frames, digest, map_ahead, refuse_idle_window
+from sbmtl_jax.data.images import ImageSource, load_image, read_image
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.data.records import damaged, require_array_record
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
@@ -47,11 +49,21 @@ class SplitIndex:
 
 @dataclasses.dataclass(frozen=True)
 class Index:
-    """`source` is a digest of what was prepared, by which a second run knows its own work."""
+    """What a prepared set holds.
+
+    Attributes:
+        source: a digest of what was prepared, by which a second run knows its own work.
+        levels: the `window` and `bands` that were used; None if 0.2.0 or earlier prepared it.
+    """
 
     image_size: int
     source: str
     splits: dict[str, SplitIndex]
+    levels: dict | None = dataclasses.field(default=None, compare=False)
+
+
+class _NeedsWindow(Exception):
+    """A deep image has turned up, and its set has no window yet."""
 
 
 def read_index(folder: Path) -> Index | None:
@@ -62,7 +74,7 @@ def read_index(folder: Path) -> Index | None:
         found = json.loads((folder / _INDEX).read_bytes())
         if found["format"] == FORMAT:
             splits = {name: SplitIndex(**split) for name, split in found["splits"].items()}
-            return Index(found["image_size"], found["source"], splits)
+            return Index(found["image_size"], found["source"], splits, found.get("levels"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder) from error
     raise InputError(
@@ -83,6 +95,8 @@ def prepare(
         raise InputError(f"--image_size must be from 1 to {_LARGEST_SIZE}, not {image_size}.")
     require_array_record("sbmtl prepare")
     _check_out(out)
+    if any(data.levels.window for data in splits.values()):
+        _with_one_window(splits)  # It refuses a window that would do nothing.
     source = fingerprint({name: _stamp(data) for name, data in splits.items()})
     index = Index(image_size, source, {name: _split_index(data) for name, data in splits.items()})
     out.mkdir(parents=True, exist_ok=True)
@@ -93,17 +107,28 @@ def prepare(
             f"Another run is writing to {out}; wait, or choose another --out."
         ) from None
     with lock:
-        if (found := read_index(out / _VERSION)) == index:
+        found = read_index(out / _VERSION)
+        if found and found == index:
+            if found.levels is None and _with_one_window(splits)[1].window not in (None, "each"):
+                raise InputError(
+                    f"--out={out} holds deep images that were each scaled alone; remove it, or "
+                    "choose another --out."
+                )
             log.info("%s is already prepared.", out)
             return
         if found:
             what = "other images" if found.source != source else f"{found.image_size} px images"
             raise InputError(f"--out={out} holds {what}; remove it, or choose another --out.")
         draft = out / ".incomplete"
-        shutil.rmtree(draft, ignore_errors=True)  # Left by a run that was killed.
-        draft.mkdir()
+        write = functools.partial(_write_records, draft, _tfds_name(out), image_size)
         try:
-            _write_records(splits, draft, _tfds_name(out), image_size, advance)
+            try:
+                levels = next(iter(splits.values())).levels
+                write(splits, advance)
+            except _NeedsWindow:  # Found out so, that a set of 8 bits is decoded only once.
+                splits, levels = _with_one_window(splits)
+                write(splits, advance)
+            index = dataclasses.replace(index, levels=dataclasses.asdict(levels))
             text = json.dumps({"format": FORMAT, **dataclasses.asdict(index)})
             (draft / _INDEX).write_text(text, encoding="utf-8")
             for path in draft.iterdir():
@@ -114,8 +139,20 @@ def prepare(
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def _with_one_window(splits: Mapping[str, ImageSet]) -> tuple[dict[str, ImageSet], Levels]:
+    """The window of the first split that has deep images serves all."""
+    for data in splits.values():
+        frames = Frames(data, 16)
+        frames.check(range(len(data)), lambda _: None)
+        if frames.has_deep_images:
+            break
+    refuse_idle_window(data, frames)
+    levels = frames.data.levels
+    return {name: dataclasses.replace(x, levels=levels) for name, x in splits.items()}, levels
+
+
 def _check_out(out: Path) -> None:
-    if out.is_file():
+    if str(out) == "-" or (out.exists() and not out.is_dir()):
         raise InputError(f"--out={out} is a file; give a folder.")
     used = out.exists() and any(not path.name.startswith(".") for path in out.iterdir())
     if used and not (out / _VERSION / _INDEX).exists():
@@ -129,9 +166,10 @@ def _stamp(data: ImageSet) -> list:
         if isinstance(source, str | os.PathLike) and Path(source).is_file():
             status = Path(source).stat()
             return status.st_size, status.st_mtime_ns
-        return digest(load_image(source, 16)).hex()
+        return digest(load_image(source, 16, Levels(bands=data.levels.bands))).hex()
 
-    return [data_fingerprint(data), list(map_ahead(of, data.images, DECODERS))]
+    stamp = [data_fingerprint(data), list(map_ahead(of, data.images, DECODERS))]
+    return stamp if data.levels == Levels() else [*stamp, dataclasses.astuple(data.levels)]
 
 
 def _split_index(data: ImageSet) -> SplitIndex:
@@ -152,17 +190,23 @@ def _tfds_name(out: Path) -> str:
 
 
 def _write_records(
-    splits: Mapping[str, ImageSet],
     folder: Path,
     name: str,
     size: int,
+    splits: Mapping[str, ImageSet],
     advance: Callable[[int], None],
 ) -> None:
     import tensorflow_datasets as tfds
 
-    def encode(source: ImageSource) -> io.BytesIO:
+    shutil.rmtree(folder, ignore_errors=True)  # Left by an attempt that did not finish.
+    folder.mkdir()
+
+    def encode(levels: Levels, source: ImageSource) -> io.BytesIO:
+        frame, deep = read_image(source, size, levels)
+        if deep is not None and levels.window is None:
+            raise _NeedsWindow
         png = io.BytesIO()
-        Image.fromarray(load_image(source, size)).save(png, "PNG", compress_level=3)
+        Image.fromarray(frame).save(png, "PNG", compress_level=3)
         png.seek(0)
         return png
 
@@ -184,7 +228,8 @@ def _write_records(
     writer.initialize_splits(list(splits))
     for split, data in splits.items():
         numbers = [classes.index(label) for label in data.classes]
-        for i, png in enumerate(map_ahead(encode, data.images, DECODERS)):
+        pngs = map_ahead(functools.partial(encode, data.levels), data.images, DECODERS)
+        for i, png in enumerate(pngs):
             example = {"image": png, "label": numbers[data.labels[i]], "filename": data.names[i]}
             writer.add_examples({split: [example]})
             advance(1)

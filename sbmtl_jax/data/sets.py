@@ -1,11 +1,13 @@
 """A labelled collection of images, however it was stored."""
 
 import dataclasses
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from sbmtl_jax.data.images import ImageSource
+from sbmtl_jax.data.levels import Levels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,7 @@ class ImageSet:
         augmentation: the test-time preset that suits these images, a key of `augment.PRESETS`.
         benchmark: "miniimagenet", "eurosat", "cropdisease", "isic" or "chestx", if the classes
             are that set's. The images may be only a part of it.
+        levels: how its deep and many-band images become RGB.
     """
 
     images: Sequence[ImageSource]
@@ -40,9 +43,37 @@ class ImageSet:
     groups: np.ndarray | None = None
     augmentation: str = "default"
     benchmark: str | None = None
+    levels: Levels = Levels()
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def subset(self, rows: Sequence[int]) -> "ImageSet":
+        """Only these images, under the same classes."""
+        return dataclasses.replace(
+            self,
+            images=[self.images[i] for i in rows],
+            labels=self.labels[list(rows)],
+            names=[self.names[i] for i in rows],
+            groups=None if self.groups is None else self.groups[list(rows)],
+        )
+
+
+def spelling(label: str) -> str:
+    """Equal for labels that differ only in case or spacing, or as `1` does from `1.0`."""
+    label = re.sub("[\u200b\ufeff]", "", label).casefold().strip()
+    if re.fullmatch(r"[-+]?\d+(\.\d+|,0{1,2})", label):
+        return label.rstrip("0").rstrip(".,")
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"[\s_]+", " ", label)) or label
+
+
+def spelt_twice(labels: Iterable[str]) -> tuple[str, str] | None:
+    """The first two labels that are likely meant as one class."""
+    firsts: dict[str, str] = {}
+    for label in dict.fromkeys(labels):
+        if (first := firsts.setdefault(spelling(label), label)) != label:
+            return first, label
+    return None
 
 
 def number_values(values: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:

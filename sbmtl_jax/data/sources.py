@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,23 +14,54 @@ from sbmtl_jax.data.benchmark_labels import read_benchmark_labels
 from sbmtl_jax.data.downloads import find_download, subfolders, top_folder
 from sbmtl_jax.data.folders import read_class_folders
 from sbmtl_jax.data.formats import format_by_name
-from sbmtl_jax.data.label_files import read_label_file
+from sbmtl_jax.data.label_files import check_classes, has_label_column, read_label_file
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.data.prepared import read_index
-from sbmtl_jax.data.sets import ImageSet, LabelColumns
+from sbmtl_jax.data.sets import ImageSet, LabelColumns, number_values, spelt_twice
 from sbmtl_jax.errors import InputError
 
 log = logging.getLogger(__name__)
 
 _NO_COLUMNS = LabelColumns()
-_CHOICES = "a folder of class folders, a label CSV, a benchmark's download, tfds:NAME or `digits`"
+_CHOICES = "a folder of class folders, a label file, a benchmark's download, tfds:NAME or `digits`"
 
 
-def open_images(spec: str | os.PathLike, columns: LabelColumns = _NO_COLUMNS) -> ImageSet:
-    """Opens class folders, a label CSV, a benchmark's download, a TFDS data set or `digits`.
+def open_images(
+    spec: str | os.PathLike, columns: LabelColumns = _NO_COLUMNS, levels: Levels = Levels()
+) -> ImageSet:
+    """Opens class folders, a label file, a benchmark's download, a TFDS data set or `digits`.
 
-    A folder of that name is `./digits`. After a TFDS data set or miniImageNet's top folder,
-    `#SPLIT` chooses a split.
+    A benchmark's set is read by its rules. A folder named like the last is `./digits`. After a
+    TFDS data set or miniImageNet's top folder, `#SPLIT` chooses a split.
     """
+    return dataclasses.replace(_open(spec, columns, by_the_rules=True), levels=levels)
+
+
+def open_labelled(specs: Sequence[str], columns: LabelColumns = _NO_COLUMNS) -> ImageSet:
+    """A user's labelled images, from one source or several. No benchmark's rule drops any."""
+    if len(specs) == 1:
+        return _open(specs[0], columns, by_the_rules=False)
+    if columns.group_column:
+        raise InputError("--group_column needs all the labels in one file; give one --support.")
+    files = [spec for spec in specs if Path(spec).expanduser().is_file()] or specs
+    parts = [_open(x, columns if x in files else _NO_COLUMNS, False, whole=False) for x in specs]
+    given = [part.classes[label] for part in parts for label in part.labels]
+    labels, classes = number_values([*given, *(name for part in parts for name in part.classes)])
+    if pair := spelt_twice(classes):
+        raise InputError(
+            f"The classes {pair[0]!r} and {pair[1]!r} of --support differ only in case, spacing or "
+            "notation; spell them alike, or rename one if they are two classes."
+        )
+    images = [image for part in parts for image in part.images]
+    names = [name for part in parts for name in part.names]
+    data = ImageSet(images, labels[: len(given)], classes, names)
+    check_classes(data, " and ".join(specs))
+    return data
+
+
+def _open(
+    spec: str | os.PathLike, columns: LabelColumns, by_the_rules: bool, whole: bool = True
+) -> ImageSet:
     if spec == "digits":
         _refuse_columns(spec, columns)
         return _digits()
@@ -38,7 +70,7 @@ def open_images(spec: str | os.PathLike, columns: LabelColumns = _NO_COLUMNS) ->
     path, split = _parse(spec)
     if folder := tfds_sets.version_folder(path):
         _refuse_columns(spec, columns)
-        return tfds_sets.read_tfds(folder, split)
+        return tfds_sets.read_tfds(folder, split, by_the_rules)
     if not path.exists():
         raise InputError(f"There is no file or folder {path}; give {_CHOICES}.")
     found = find_download(path) if path.is_dir() else None
@@ -46,18 +78,34 @@ def open_images(spec: str | os.PathLike, columns: LabelColumns = _NO_COLUMNS) ->
         found = _miniimagenet_split(found, split)
         if found is None:
             raise InputError(f"{path} has no split {split!r}; give that split's folder or CSV.")
-    if found and found != path:
-        log.info("Reading %s.", found)
-        path = found
+    if chosen := found or _metadata_file(path, columns):
+        if chosen != path:
+            log.info("Reading %s.", chosen)
+        path = chosen
     if path.is_dir():
         _refuse_columns(spec, columns)
-        return benchmarks.apply_rules(read_class_folders(path), split or "train")
+        data = read_class_folders(path)
+        return benchmarks.apply_rules(data, split or "train") if by_the_rules or split else data
     _refuse_other_files(path)
-    if data := read_benchmark_labels(path, columns):
-        return data
-    if found and not columns.image_folder:
+    if by_the_rules and (download := read_benchmark_labels(path, columns)):
+        return download
+    if not columns.image_folder and top_folder(path) != path.absolute().parent:
         columns = dataclasses.replace(columns, image_folder=str(top_folder(path)))
-    return benchmarks.identify(read_label_file(path, columns))
+    data = read_label_file(path, columns, whole)
+    return benchmarks.identify(data) if by_the_rules else data
+
+
+def _metadata_file(folder: Path, columns: LabelColumns) -> Path | None:
+    """The labels of a Hugging Face image folder. One of captions leaves class folders as such."""
+    for file in (folder / "metadata.jsonl", folder / "metadata.csv"):
+        if not file.is_file():
+            continue
+        with file.open("rb") as start:
+            if b"file_name" not in start.read(2**16):
+                continue
+        if columns.label_column or len(subfolders(folder)) < 2 or has_label_column(file):
+            return file
+    return None
 
 
 def validation_beside(spec: str | os.PathLike) -> str | Path | None:
@@ -112,8 +160,8 @@ def _refuse_other_files(path: Path) -> None:
         raise InputError(f"{path} is a single image; give {_CHOICES}.")
     if path.suffix.lower() in (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar"):
         raise InputError(f"{path} is an archive; unpack it first.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise InputError(f'{path} is a workbook; save its sheet as "CSV UTF-8".')
+    if path.suffix.lower() in (".numbers", ".parquet"):
+        raise InputError(f'{path} cannot be read as it is; export it as "CSV UTF-8".')
 
 
 def _refuse_columns(spec: str | os.PathLike, columns: LabelColumns) -> None:

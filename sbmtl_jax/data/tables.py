@@ -1,4 +1,4 @@
-"""Read a CSV as a spreadsheet or a person saved it."""
+"""Read a table as a spreadsheet or a person saved it."""
 
 import csv
 import dataclasses
@@ -10,6 +10,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+from sbmtl_jax.data import exports
 from sbmtl_jax.data.formats import format_by_name
 from sbmtl_jax.errors import InputError
 
@@ -29,9 +30,15 @@ class Table:
     path: Path
     header: list[str]
     rows: list[Row]
+    header_line: int = 1
+
+    def place(self, row: Row) -> str:
+        suffix = self.path.suffix.lower()
+        unit = "row" if suffix in exports.WORKBOOKS else "entry" if suffix == ".json" else "line"
+        return f"{unit} {row.line}"
 
     def error(self, row: Row, problem: str) -> InputError:
-        return InputError(f"{self.path}, line {row.line}: {problem}.")
+        return InputError(f"{self.path}, {self.place(row)}: {problem}.")
 
 
 def column_key(name: str) -> str:
@@ -55,16 +62,16 @@ def read_table(path: Path, header_keys: Collection[str]) -> Table:
             start = max(above, key=lambda i: known[i])
         else:  # A title may spread over several cells, but seldom over as many as the header.
             start = max(above, key=lambda i: _filled(rows[i].cells))
-        header, rows = rows[start].cells, rows[start + 1 :]
+        (line, header), rows = rows[start], rows[start + 1 :]
     else:
         # A row with a lone image name is data that lacks its label, not a title.
         start = next(i for i, row in enumerate(rows) if _names_image(row))
-        header, rows = [""] * len(rows[wide[0]].cells), rows[start:]
+        line, header, rows = 0, [""] * len(rows[wide[0]].cells), rows[start:]
     # Files that were joined repeat their header.
     rows = [row for row in rows if row.cells != header]
     if not rows:
         raise InputError(f"{path} has no rows under its header; add a row for each image.")
-    table = Table(path, header, rows)
+    table = Table(path, header, rows, line)
     for row in rows:
         if len(row.cells) > len(header):
             raise table.error(
@@ -78,30 +85,41 @@ def read_table(path: Path, header_keys: Collection[str]) -> Table:
 
 def _read_rows(path: Path) -> list[Row]:
     """The rows that are not blank, without their trailing blank cells."""
+    suffix = path.suffix.lower()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if suffix in exports.WORKBOOKS:
+            records = exports.workbook_records(path)
+        else:
+            read = (
+                exports.json_records if suffix in (".json", *exports.JSON_LINES) else _csv_records
+            )
+            records = read(path, path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8".') from error
     except OSError as error:
         raise InputError(f"Cannot open {path} ({error.strerror}); check the path.") from error
+    rows = [Row(line, [_clean(cell) for cell in cells]) for line, cells in records]
+    for row in rows:
+        while row.cells and not row.cells[-1]:
+            row.cells.pop()
+    return [row for row in rows if row.cells]
+
+
+def _csv_records(path: Path, text: str) -> exports.Records:
     delimiter = _delimiter(text)
     # Strict parsing stops an unclosed quote from swallowing rows, but allows no space after one.
     text = re.sub(rf'" +(?=[{delimiter}\n]|\Z)', '"', text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, line = [], 1
+    records, line = [], 1
     try:
-        for record in reader:
-            cells = [_clean(cell) for cell in record]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                rows.append(Row(line, cells))
+        for cells in reader:
+            records.append((line, cells))
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: this is not valid CSV ({error}); check its quotation marks."
         ) from error
-    return rows
+    return records
 
 
 def _delimiter(text: str) -> str:

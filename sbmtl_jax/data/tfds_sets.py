@@ -55,7 +55,7 @@ def find_by_name(name: str) -> Path:
     )
 
 
-def read_tfds(folder: Path, split: str | None = None) -> ImageSet:
+def read_tfds(folder: Path, split: str | None = None, by_the_rules: bool = True) -> ImageSet:
     """Opens a split in a version's folder: by default `train`, or the only one."""
     import tensorflow_datasets as tfds
 
@@ -71,7 +71,8 @@ def read_tfds(folder: Path, split: str | None = None) -> ImageSet:
         raise InputError(f"{folder} has no split {split!r}; end its name with {choices}.")
     if index is None:
         image, label = _image_and_label(builder.info, folder)
-        return apply_rules(_scan(Records(builder, split), builder.info, image, label, folder))
+        data = _scan(Records(builder, split), builder.info, image, label, folder)
+        return apply_rules(data) if by_the_rules else data
     records = Records(builder, split)
     if split not in index.splits or len(index.splits[split].names) != len(records):
         raise damaged(folder)

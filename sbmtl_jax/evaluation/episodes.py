@@ -126,14 +126,20 @@ class Evaluator:
             embedding = once(embedded, sampler, runner.pipeline.statistics)
             return runner.adapt(once(tasks, sampler), embedding, self.augmentation)
 
-        def evidence(sampler: Sampler, pipeline: Pipeline) -> Any:
+        def adapted(sampler: Sampler, pipeline: Pipeline) -> tuple:
             # Under episode statistics the adaptation depends on the queries, so it is not shared.
             adapted_on = sampler if pipeline.statistics == "episode" else self._first.sampler
-            queries = once(embedded, sampler, pipeline.statistics)[1]
-            return runner.score(pipeline, once(state, adapted_on), queries)
+            return once(state, adapted_on), once(embedded, sampler, pipeline.statistics)[1]
+
+        def evidence(sampler: Sampler, pipeline: Pipeline) -> Any:
+            return runner.score(pipeline, *adapted(sampler, pipeline))
 
         logits = {}
         for name, variant in self.variants.items():
+            if variant.pipeline.must_isolate_queries:
+                inputs = adapted(variant.sampler, variant.pipeline)
+                logits[name] = runner.predict(variant.pipeline, self._heads[name], *inputs)
+                continue
             found = once(evidence, variant.sampler, self._scored_as(variant.pipeline))
             found = found._replace(
                 scores={b.name: found.scores[b.name] for b in variant.pipeline.branches}

@@ -8,19 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from sbmtl_jax.config import EvaluateConfig, flat_settings
+from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, flat_settings
 from sbmtl_jax.data.augment import PRESETS
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint
-from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.frames import Frames, refuse_idle_window
+from sbmtl_jax.data.near_copies import Likeness
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import Diverged, InputError
+from sbmtl_jax.evaluation.copies import drop_exact_copies, near_copies
 from sbmtl_jax.evaluation.episodes import Evaluator, Variant, used_images
 from sbmtl_jax.evaluation.results import describe_setup, summarize
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.branches import FineTune
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.runtime import devices, files, model_file
+from sbmtl_jax.runtime import code, devices, files, model_file, outputs
 from sbmtl_jax.runtime.progress import progress
 
 
@@ -44,16 +45,16 @@ def configure(model: Model, config: EvaluateConfig) -> Pipeline:
     """The pipeline that `config` asks of a model. Refuses what the model cannot do."""
     pipeline = recipes.as_method(model.pipeline, config.method) if config.method else model.pipeline
     pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
-    loop: dict = {"clean_copies": config.clean_copies} if config.clean_copies > 1 else {}
-    if config.inner_epochs is not None:
-        epochs = config.inner_epochs
-        loop |= {"epochs": epochs, "augmented_epochs": epochs, "max_steps": None}
-    if loop and not any(isinstance(branch, FineTune) for branch in pipeline.branches):
-        flag = "inner_epochs" if "epochs" in loop else "clean_copies"
+    if (config.clean_copies > 1 or config.inner_epochs is not None) and not recipes.fine_tunes(
+        pipeline
+    ):
+        flag = "clean_copies" if config.inner_epochs is None else "inner_epochs"
         raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
     if config.augment and not any(branch.augmented_output for branch in pipeline.branches):
         raise InputError("--augment is for fine-tuning, and this model has none; drop it.")
-    pipeline = recipes.with_fine_tuning(pipeline, **loop)
+    if config.clean_copies > 1:
+        pipeline = recipes.with_fine_tuning(pipeline, clean_copies=config.clean_copies)
+    pipeline = recipes.with_inner_epochs(pipeline, config.inner_epochs)
     recipes.check_head(pipeline, config.episode.ways, config.grouping)
     return pipeline if config.transductive else recipes.inductive(pipeline)
 
@@ -70,21 +71,25 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
     hold the very same weights but for the head's. Of several processes, the first returns results.
     """
     config, owner = evaluations[0].config, devices.is_first_process()
-    samplers = {
-        e.config.episode: EpisodeSampler(data, e.config.episode, config.seed) for e in evaluations
-    }
-    jobs = [_Job(e, samplers[e.config.episode]) for e in evaluations]
-    model = _shared_model(evaluations, [job.variant.pipeline for job in jobs])
+    _samplers(data, evaluations)  # Names a short class before any image is read.
+    jobs = [_Job(evaluation) for evaluation in evaluations]
+    model = _shared_model(evaluations, [job.model.pipeline for job in jobs])
     for job in jobs:
         files.check_run_folder(job.out, job.identity)
 
     frames = Frames(data, model.pipeline.frame_size)
-    used: dict = {
-        sampler: used_images([sampler], range(config.episodes)) for sampler in samplers.values()
-    }
-    everything = sorted(set().union(*used.values()))
-    with progress("checking images", len(everything)) as advance:
-        frames.check(everything, advance)
+    with progress("checking images", len(data)) as advance:
+        frames.check(range(len(data)), advance)
+    refuse_idle_window(data, frames)
+    distinct = drop_exact_copies(frames)
+    try:
+        samplers = _samplers(frames.data, evaluations)
+    except InputError as error:
+        raise InputError(f"Exact copies count once. {error}") from None
+    used = {kind: used_images([s], range(config.episodes)) for kind, s in samplers.items()}
+    for job in jobs:
+        kind = job.evaluation.config.episode
+        job.draw_from(samplers[kind], fingerprint([frames.digests[i].hex() for i in used[kind]]))
     evaluator = Evaluator(
         model,
         frames,
@@ -96,49 +101,75 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
     )
     with contextlib.ExitStack() as held:
         for job in jobs:
-            pixels = fingerprint([frames.digests[i].hex() for i in used[job.variant.sampler]])
-            held.enter_context(files.run_folder(job.out, {**job.identity, "pixels": pixels}, owner))
+            held.enter_context(files.run_folder(job.out, job.identity, owner))
+        everything = sorted(set().union(*used.values()))
+        likeness = Likeness.of(frames, everything, evaluator.runner.embed_ahead(everything))
         _run(evaluator, {str(job.out): job.log for job in jobs}, config.episodes)
-        return [job.finish(evaluator) for job in jobs if owner]
+        if not owner:
+            return []
+        near = near_copies(likeness, [frames.data.names[i] for i in everything])
+        copies = {"exact": len(data) - len(distinct), **near}
+        return [job.finish(evaluator, data, distinct, copies) for job in jobs]
+
+
+def _samplers(
+    data: ImageSet, evaluations: Sequence[Evaluation]
+) -> dict[EpisodeConfig, EpisodeSampler]:
+    kinds, seed = {e.config.episode for e in evaluations}, evaluations[0].config.seed
+    return {kind: EpisodeSampler(data, kind, seed) for kind in kinds}
 
 
 class _Job:
-    def __init__(self, evaluation: Evaluation, sampler: EpisodeSampler) -> None:
+    def __init__(self, evaluation: Evaluation) -> None:
         config = evaluation.config
-        self.evaluation, self.out, self.data = evaluation, evaluation.out, sampler.data
+        self.evaluation, self.out = evaluation, evaluation.out
         self.log = self.out / "episodes.jsonl"
         self.model = evaluation.model._replace(pipeline=configure(evaluation.model, config))
-        head = self.model.weights.get("head", {})
-        self.variant = Variant(self.model.pipeline, head, sampler, config.grouping)
         self.settings = {
             **flat_settings(config),
             "image_size": self.model.pipeline.image_size,
             "precision": devices.resolve_precision(config.precision),
         }
         del self.settings["episodes_at_once"]
-        self.fingerprints = {
-            "data": data_fingerprint(self.data),
-            "model": model_file.model_fingerprint(self.model),
+        self.fingerprints = {"model": model_file.model_fingerprint(self.model)}
+        own_code = code.of_model(self.model, config.episode, config.augment)
+        self.identity = {
+            "command": "evaluate",
+            **self.settings,
+            **self.fingerprints,
+            "code": own_code,
         }
-        self.identity = {"command": "evaluate", **self.settings, **self.fingerprints}
 
-    def finish(self, evaluator: Evaluator) -> dict:
+    def draw_from(self, sampler: EpisodeSampler, pixels: str) -> None:
+        head, grouping = self.model.weights.get("head", {}), self.evaluation.config.grouping
+        self.variant = Variant(self.model.pipeline, head, sampler, grouping)
+        self.settings |= dataclasses.asdict(sampler.data.levels)
+        self.fingerprints["data"] = data_fingerprint(sampler.data)
+        self.identity |= {**self.settings, **self.fingerprints, "pixels": pixels}
+
+    def finish(
+        self, evaluator: Evaluator, data: ImageSet, distinct: list[int], copies: dict
+    ) -> dict:
+        """`distinct` are the places in `data` of the images that episodes are drawn from."""
         evaluation, indices = self.evaluation, range(self.evaluation.config.episodes)
-        episodes = [evaluator.episode(str(self.out), index) for index in indices]
+        places, ordered = np.array(distinct), (evaluator.episode(str(self.out), i) for i in indices)
+        episodes = [episode._replace(queries=places[episode.queries]) for episode in ordered]
         drawn = fingerprint(self.fingerprints["data"], list(map(self.variant.sampler, indices)))
         results = {
-            **summarize(self.data, episodes, files.read_lines(self.log)),
+            **summarize(data, episodes, files.read_lines(self.log)),
             "reads_query_labels": evaluation.config.grouping == "by_label",
             "label": evaluation.label,
             "config": {
-                "data": evaluation.data_name,
-                "model": evaluation.model_name,
+                "data": files.shareable(evaluation.data_name),
+                "model": files.shareable(evaluation.model_name),
                 **self.settings,
             },
+            "copies": copies,
             "fingerprints": {**self.fingerprints, "episodes": drawn},
-            **describe_setup(self.model, self.data, evaluation.data_name),
+            **describe_setup(self.model, data, evaluation.data_name),
         }
-        files.write_json(self.out / "results.json", results)
+        with outputs.unless_changed():
+            outputs.write_text(self.out / "results.json", files.as_json(results))
         return results
 
 
@@ -152,7 +183,6 @@ def _run(evaluator: Evaluator, logs: dict[str, Path], episodes: int) -> None:
     if owner:
         for name, log in logs.items():
             files.write_lines(log, kept[name])
-    evaluator.embed_images(range(start, episodes))
 
     def clock() -> float:
         return time.perf_counter() - devices.Compiled.seconds

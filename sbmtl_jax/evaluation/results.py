@@ -16,6 +16,7 @@ from sbmtl_jax.data.frames import CORES
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.evaluation import metrics
 from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.runtime.files import shareable
 
 _MISTAKES = 24
 
@@ -37,7 +38,7 @@ def summarize(data: ImageSet, episodes: Sequence[Episode], lines: Sequence[dict]
             image = int(episode.queries[i])
             mistakes[image] = {
                 "image": image,
-                "name": data.names[image],
+                "name": shareable(data.names[image], parts=2),
                 "label": data.classes[truths[i]],
                 "predicted": data.classes[answers[i]],
                 "confidence": line["confidence"][i],
@@ -75,7 +76,7 @@ def describe_setup(model: Model, data: ImageSet, data_name: str) -> dict:
             "images": len(data),
         },
         "model": {
-            "encoders": list(dict.fromkeys(encoder.title for encoder in encoders)),
+            "encoders": list(dict.fromkeys(shareable(encoder.title) for encoder in encoders)),
             "pretrained": any(encoder.source for encoder in encoders),
             "trained_on_label_groups": model.trained_on_label_groups,
         },

@@ -57,6 +57,8 @@ class AnyWayGNN(Head):
     width: int = 40
     shortlist: int = 8
     tuned_share: float = 0.1
+    independent = True
+    calibrated = True
 
     @nn.compact
     @full_precision

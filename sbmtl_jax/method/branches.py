@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from sbmtl_jax.errors import check_choice
 from sbmtl_jax.method.encoders import ResNetEncoder
 from sbmtl_jax.method.inner_loop import InnerLoop, fine_tune
 from sbmtl_jax.method.parts import Branch, class_means, hide_absent_classes, support_mask
@@ -32,6 +33,16 @@ class FineTune(Branch):
     learned_ways: int | None = None
     statistics: str = "episode"
     augmented_output = "maps"
+
+    def __post_init__(self) -> None:
+        check_choice("statistics", self.statistics, ("episode", "support", "queries"))
+
+    @property
+    def independent(self) -> bool:
+        return self.statistics == "support"
+
+    def inductive(self) -> "FineTune":
+        return dataclasses.replace(self, statistics="support")
 
     def init(self, key: Array) -> dict:
         if self.learned_ways is None:
@@ -101,6 +112,7 @@ class Prototypes(Branch):
     """ProtoNet: minus the squared distance to each class's mean."""
 
     augmented_output = "views"
+    independent = True
 
     def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
         features = self.views(support.embedding)
@@ -120,6 +132,8 @@ class Prototypes(Branch):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Features(Branch):
     """Hands the head features in place of scores, for episodic pre-training."""
+
+    independent = True
 
     def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
         return {"features": self.views(support.embedding)}

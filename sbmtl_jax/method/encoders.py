@@ -24,6 +24,7 @@ class ResNetEncoder(Encoder):
 
     net: ResNet = ResNet()
     adapted_blocks: int = 0
+    independent = True
 
     @property
     def top(self) -> Top:
@@ -57,6 +58,8 @@ class ResNetViews(ResNetEncoder):
     Its "maps" are shrunk to a 3 × 3 grid, which makes fine-tuning five times cheaper.
     """
 
+    independent = True
+
     @property
     def _read(self) -> list[int]:
         places = enumerate(self.net.places)
@@ -88,6 +91,7 @@ class ViTViews(Encoder):
     """A vision transformer read at five depths. Its last view is the final class token."""
 
     net: ViT = ViT()
+    independent = True
 
     @property
     def view_sizes(self) -> tuple[int, ...]:

@@ -18,6 +18,8 @@ _CPU_PAIRS, _ACCELERATOR_PAIRS = 2**12, 2**18
 class SoftmaxSum(Head):
     """Linear MTL: the mean of the branches' probabilities."""
 
+    independent = True
+
     def __call__(self, evidence: Evidence) -> Array:
         logits = jnp.stack([scores.queries for scores in evidence.scores.values()])
         log_probabilities = nn.log_softmax(hide_absent_classes(logits, evidence.targets))
@@ -36,6 +38,7 @@ class ScoreGNN(Head):
     metric_features: int = 32
     width: int = 32
     normalize_scores: bool = True
+    independent = True
 
     @property
     def fixed_ways(self) -> int:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from sbmtl_jax.errors import check_choice
+
 # A class smaller than the rest is repeated to fill its share, but at most this many times over.
 _MOST_OVERSAMPLING = 4
 
@@ -32,6 +34,9 @@ class InnerLoop:
     augmented_epochs: int = 5
     clean_copies: int = 1
     max_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("optimizer", self.optimizer, ("adam", "sgd", "benchmark"))
 
     def steps(self, examples: Any) -> Any:
         steps = -(-self.epochs * examples // self.batch_size)

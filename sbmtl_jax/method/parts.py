@@ -15,6 +15,8 @@ from sbmtl_jax.types import Embedding, Evidence, Scores, Support, Weights
 
 # The logit of a class that is padding. Finite, so that no gradient through it is NaN.
 ABSENT = -1e9
+# Marks a field that came after a release of its class. See `model_file.describe`.
+_LATER = {"later": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,13 +25,16 @@ class Encoder(abc.ABC):
 
     Attributes:
         name: its key in the weights and in an embedding.
-        source: the hub name or folder of pretrained weights, which a model file then leaves out.
+        source: the hub name or folder of its pretrained weights.
         frozen: whether meta-training leaves its weights alone.
+        pixel_mean, pixel_deviation: what it was trained with, on a scale of 0 to 1.
     """
 
     name: str
     source: str | None = None
     frozen: bool = False
+    pixel_mean: tuple = dataclasses.field(default=(0.485, 0.456, 0.406), metadata=_LATER)
+    pixel_deviation: tuple = dataclasses.field(default=(0.229, 0.224, 0.225), metadata=_LATER)
 
     @abc.abstractmethod
     def init(self, key: Array) -> dict:
@@ -73,6 +78,10 @@ class Branch(abc.ABC):
     @abc.abstractmethod
     def score(self, state: Any, queries: Embedding, query_mask: Array) -> Scores: ...
 
+    def inductive(self) -> "Branch":
+        """The branch's own way to score queries that must not inform each other."""
+        return self
+
     def views(self, embedding: Embedding) -> Array:
         """All the views of the branch's encoders, side by side."""
         return jnp.concatenate([embedding[e.name]["views"] for e in self.encoders], axis=1)
@@ -83,7 +92,10 @@ class Head(nn.Module):
 
     Attributes:
         transductive: whether queries may inform each other.
+        calibrated: whether its confidence is an estimate of its accuracy.
     """
+
+    calibrated: ClassVar[bool] = False
 
     transductive: bool = dataclasses.field(default=True, kw_only=True)
 
@@ -94,6 +106,15 @@ class Head(nn.Module):
 
     def __call__(self, evidence: Evidence) -> Array:
         raise NotImplementedError
+
+
+def keeps_images_apart(part: Encoder | Branch | Head) -> bool:
+    """Whether the part promises, by `independent`, that one image never changes another's output.
+
+    An encoder promises it of given statistics, and a head of `transductive=False`. A subclass
+    does not inherit the promise, since it may override anything.
+    """
+    return "independent" in vars(type(part)) and part.independent  # type: ignore[union-attr]
 
 
 def support_mask(targets: Array) -> Array:

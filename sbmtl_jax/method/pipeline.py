@@ -7,7 +7,8 @@ None of them has an argument for query labels.
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import chex
 import jax
@@ -16,11 +17,9 @@ import numpy as np
 from jax import Array, lax
 
 from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation, augment
-from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes
+from sbmtl_jax.errors import check_choice
+from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
-
-_IMAGENET_MEAN = 255 * np.array([0.485, 0.456, 0.406], np.float32)
-_IMAGENET_DEVIATION = 255 * np.array([0.229, 0.224, 0.225], np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +37,15 @@ class Pipeline:
     image_size: int = 224
     zoom: float = 1.0
     statistics: str = "stored"
+
+    def __post_init__(self) -> None:
+        check_choice("statistics", self.statistics, ("episode", "support", "queries", "stored"))
+
+    @property
+    def must_isolate_queries(self) -> bool:
+        """Whether queries may not inform each other, and some part might let them."""
+        parts: tuple = (*self.branches, self.head)
+        return not self.head.transductive and not all(map(keeps_images_apart, parts))
 
     @property
     def encoders(self) -> tuple[Encoder, ...]:
@@ -64,12 +72,34 @@ class Model(NamedTuple):
         return self.training.get("grouping") == "by_label"
 
 
-def preprocess(images: Array, size: int) -> Array:
+def preprocess(encoder: Encoder, images: Array, size: int) -> Array:
     """Keeps the centre of images [N, F, F, 3], valued 0 to 255, and normalises it."""
     chex.assert_shape(images, (None, None, None, 3))
     margin = (images.shape[1] - size) // 2
     centre = images[:, margin : margin + size, margin : margin + size]
-    return (centre - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
+    mean, deviation = 255 * np.array([encoder.pixel_mean, encoder.pixel_deviation], np.float32)
+    return (centre - mean) / deviation
+
+
+def run_encoder(
+    encoder: Encoder, params: Any, statistics: Any | None, frames: Array, size: int
+) -> tuple[dict, Any]:
+    """Under given statistics, no image's output depends on another image."""
+    images = preprocess(encoder, frames, size)
+    images = images.astype([*jax.tree.leaves(params), images][0].dtype)
+    if statistics is None or keeps_images_apart(encoder):
+        return encoder.embed(params, statistics, images)
+    return each_alone(lambda one: encoder.embed(params, statistics, one)[0], images), statistics
+
+
+def each_alone(function: Callable, *batches: Any) -> Any:
+    """Applies a function of whole batches to one row at a time."""
+
+    def one(rows: tuple) -> Any:
+        outputs = function(*jax.tree.map(lambda x: x[None], rows))
+        return jax.tree.map(lambda x: x[0], outputs)
+
+    return lax.map(one, batches, batch_size=16)
 
 
 def stored_statistics(pipeline: Pipeline, weights: Weights) -> Statistics:
@@ -80,14 +110,15 @@ def embed(
     pipeline: Pipeline, weights: Weights, frames: Array, statistics: Statistics | None
 ) -> tuple[Embedding, Statistics]:
     """Runs every trunk on frames [N, F, F, 3], under `statistics` or, given None, their own."""
-    images = preprocess(frames, pipeline.image_size)
     embedding, used = {}, {}
     for encoder in pipeline.encoders:
         params = weights["encoders"][encoder.name]["params"]
-        embedding[encoder.name], used[encoder.name] = encoder.embed(
+        embedding[encoder.name], used[encoder.name] = run_encoder(
+            encoder,
             lax.stop_gradient(params) if encoder.frozen else params,
             None if statistics is None else statistics[encoder.name],
-            images.astype(jax.tree.leaves(params)[0].dtype),
+            frames,
+            pipeline.image_size,
         )
     return embedding, used
 
@@ -168,9 +199,15 @@ def score(
     """Returns the queries' logits, [Q, W]. `query_mask` [Q] is false for padding."""
     if query_mask is None:
         query_mask = jnp.ones(len(jax.tree.leaves(queries)[0]), bool)
-    scores = score_branches(pipeline, state, queries, query_mask)
-    evidence = Evidence(scores, state["targets"], query_mask, groups)
-    return decide(pipeline.head, weights.get("head", {}), evidence)
+
+    def together(queries: Embedding, query_mask: Array) -> Array:
+        scores = score_branches(pipeline, state, queries, query_mask)
+        evidence = Evidence(scores, state["targets"], query_mask, groups)
+        return decide(pipeline.head, weights.get("head", {}), evidence)
+
+    if pipeline.must_isolate_queries:
+        return each_alone(together, queries, jnp.ones_like(query_mask))
+    return together(queries, query_mask)
 
 
 def init_weights(pipeline: Pipeline, ways: int, key: Array, given: dict | None = None) -> Weights:

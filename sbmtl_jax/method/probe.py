@@ -26,7 +26,7 @@ class Probe(Branch):
 
     Each view is centred and scaled by the support set and normalised to unit length. The kernel
     is a weighted sum of their Gram matrices, plus 1 for the intercept. Its support scores are
-    leave-one-out, so they look like a query's.
+    leave-one-out, or leave-one-group-out, so they look like a query's.
 
     Attributes:
         shrinkage: the share of a view's mean variance that is added to each feature's.
@@ -41,6 +41,7 @@ class Probe(Branch):
     last_view_share: tuple[float, float] = (0.15, 0.15)
     weighing_steps: int = 4
     drop_views: bool = False
+    independent = True
 
     @property
     def _sizes(self) -> list[int]:
@@ -90,7 +91,7 @@ class Probe(Branch):
             "kernel": (dual * gain).T @ features,
             "bias": (sum_rows(dual) + offset) * gain,
             "prototypes": _unit(prototypes),
-            "scores": (labels - dual / jnp.diag(inverse)[:, None] + offset) * gain,
+            "scores": (labels - _held_out_errors(inverse, dual, support.groups) + offset) * gain,
             "anchors": features[anchors],
             "anchor_mask": mask[anchors],
             "inverse": inverse
@@ -150,6 +151,13 @@ class Probe(Branch):
             return weights / weights.sum(), None
 
         return lax.scan(step, prior, length=self.weighing_steps)[0]
+
+
+def _held_out_errors(inverse: Array, dual: Array, groups: Array | None) -> Array:
+    """Each label less its prediction from the other groups: (K⁻¹)[G, G]⁻¹ (K⁻¹ y)[G]."""
+    if groups is None:
+        return dual / jnp.diag(inverse)[:, None]
+    return spd_inverse(jnp.where(groups[:, None] == groups, inverse, 0)) @ dual
 
 
 def _evening(dual: Array, targets: Array) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """Every method and shipped model, as a configuration of the one pipeline."""
 
 import dataclasses
+from collections.abc import Callable
 
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.anyway import AnyWayGNN
@@ -92,6 +93,26 @@ def with_fine_tuning(pipeline: Pipeline, statistics: str | None = None, **loop: 
     return dataclasses.replace(pipeline, branches=branches)
 
 
+def with_inner_epochs(pipeline: Pipeline, epochs: int | None) -> Pipeline:
+    """What `--inner_epochs` means: so many whole epochs, whatever the model's own cap."""
+    if epochs is None:
+        return pipeline
+    return with_fine_tuning(pipeline, epochs=epochs, augmented_epochs=epochs, max_steps=None)
+
+
+def fine_tunes(pipeline: Pipeline) -> bool:
+    return any(isinstance(branch, FineTune) for branch in pipeline.branches)
+
+
+def with_encoders(pipeline: Pipeline, change: Callable[[Encoder], Encoder]) -> Pipeline:
+    changed = {encoder.name: change(encoder) for encoder in pipeline.encoders}
+    branches = tuple(
+        dataclasses.replace(branch, encoders=tuple(changed[e.name] for e in branch.encoders))
+        for branch in pipeline.branches
+    )
+    return dataclasses.replace(pipeline, branches=branches)
+
+
 def with_statistics(pipeline: Pipeline, statistics: str) -> Pipeline:
     """Sets what the trunks and the adapted blocks normalise with."""
     adapted = "support" if statistics == "stored" else statistics
@@ -117,7 +138,9 @@ def inductive(pipeline: Pipeline) -> Pipeline:
     """The same model, with no query's answer depending on another query."""
     if pipeline.statistics in ("episode", "queries"):
         pipeline = with_statistics(pipeline, "support")
-    return dataclasses.replace(pipeline, head=pipeline.head.clone(transductive=False))
+    branches = tuple(branch.inductive() for branch in pipeline.branches)
+    head = pipeline.head.clone(transductive=False)
+    return dataclasses.replace(pipeline, branches=branches, head=head)
 
 
 def as_method(pipeline: Pipeline, method: str) -> Pipeline:

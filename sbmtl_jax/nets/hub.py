@@ -22,44 +22,97 @@ _RESNETS = {
     "resnet101": ResNet((3, 4, 23, 3), bottleneck=True),
     "resnet152": ResNet((3, 8, 36, 3), bottleneck=True),
 }
+# For the shipped models, and for files older than format 3, which name no revision.
+_REVISIONS = {
+    "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+    "timm/resnet50.a1_in1k": "767268603ca0cb0bfe326fa87277f19c419566ef",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
 
 
-def find_file(source: str, filename: str) -> Path:
-    """Looks in a folder, under $SBMTL_ENCODERS, in the hub's cache and then on the hub."""
-    folders = [Path(source).expanduser()]
+def is_hub_name(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", source)) and not Path(source).is_dir()
+
+
+def _local_folder(source: str) -> Path | None:
+    if not is_hub_name(source):
+        return Path(source).expanduser()
     if "SBMTL_ENCODERS" in os.environ:
-        folders.append(Path(os.environ["SBMTL_ENCODERS"]).expanduser() / source)
-    for folder in folders:
-        if (folder / filename).is_file():
-            return folder / filename
-    if folders[0].is_dir() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        raise InputError(
-            f"The encoder {source} has no {filename}; give a hub name such as "
-            "facebook/dinov2-small, or a folder with config.json and model.safetensors."
-        )
+        folder = Path(os.environ["SBMTL_ENCODERS"]).expanduser() / source
+        return folder if (folder / "model.safetensors").is_file() else None
+    return None
+
+
+def find_file(source: str, filename: str, revision: str | None = None) -> Path:
+    """Looks in a folder, under $SBMTL_ENCODERS, in the hub's cache and then on the hub."""
+    if path := _find_if_any(source, filename, revision):
+        return path
+    raise InputError(
+        f"The encoder {source} has no {filename}; give a hub name such as "
+        "facebook/dinov2-small, or a folder with config.json and model.safetensors."
+    )
+
+
+def _find_if_any(source: str, filename: str, revision: str | None) -> Path | None:
+    if folder := _local_folder(source):
+        return folder / filename if (folder / filename).is_file() else None
 
     import huggingface_hub
 
+    revision = revision or _REVISIONS.get(source)
     # The cache comes first, so that a run needs no network and its weights never change under it.
-    cached = huggingface_hub.try_to_load_from_cache(source, filename)
-    if isinstance(cached, str):
-        return Path(cached)
+    cached = huggingface_hub.try_to_load_from_cache(source, filename, revision=revision)
+    if cached is not None:
+        return Path(cached) if isinstance(cached, str) else None
     try:
-        return Path(huggingface_hub.hf_hub_download(source, filename))
+        return Path(huggingface_hub.hf_hub_download(source, filename, revision=revision))
+    except huggingface_hub.errors.RemoteEntryNotFoundError:
+        return None
     except Exception as error:  # Its HTTP client's errors have no base in common with its own.
         raise InputError(
             f"The encoder {source} is not on this machine and could not be downloaded "
-            f"({type(error).__name__}); check its name and the network, or put its config.json and "
-            f"model.safetensors in FOLDER/{source} and set SBMTL_ENCODERS=FOLDER."
+            f"({type(error).__name__}); check its name and the network, or put its files in "
+            f"FOLDER/{source} and set SBMTL_ENCODERS=FOLDER."
         ) from error
 
 
-def read_architecture(source: str) -> ResNet | ViT:
-    path = find_file(source, "config.json")
+def find_revision(source: str, revision: str | None = None) -> str | None:
+    """The hub's commit that `source` stands for, if it has one that is known."""
+    revision = revision or _REVISIONS.get(source)
+    if revision or _local_folder(source):
+        return revision
+    return find_file(source, "config.json").parent.name  # The cache names a snapshot by it.
+
+
+def _read_json(path: Path) -> dict:
     try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
         raise InputError(f"{path} is not valid JSON; download it again.") from error
+
+
+def read_normalization(source: str) -> dict:
+    """The `pixel_mean` and `pixel_deviation` that an encoder states, on a scale of 0 to 1."""
+    revision = find_revision(source)
+    config = _read_json(find_file(source, "config.json", revision))
+    if "architecture" in config:
+        stated = config.get("pretrained_cfg", config)
+        mean, deviation = stated.get("mean"), stated.get("std")
+    else:
+        path = _find_if_any(source, "preprocessor_config.json", revision)
+        stated = _read_json(path) if path else {}
+        mean, deviation = stated.get("image_mean"), stated.get("image_std")
+        if not stated.get("do_normalize", True):
+            mean, deviation = 0, 1
+    return {
+        name: tuple(np.broadcast_to(value, 3).astype(float).tolist())
+        for name, value in (("pixel_mean", mean), ("pixel_deviation", deviation))
+        if value is not None
+    }
+
+
+def read_architecture(source: str, revision: str | None = None) -> ResNet | ViT:
+    config = _read_json(find_file(source, "config.json", revision))
     if config.get("architecture") in _RESNETS:
         return _RESNETS[config["architecture"]]
     if config.get("model_type") == "dinov2" and not config.get("use_swiglu_ffn"):
@@ -77,10 +130,10 @@ def read_architecture(source: str) -> ResNet | ViT:
     )
 
 
-def read_variables(source: str) -> dict:
+def read_variables(source: str, revision: str | None = None) -> dict:
     """Returns the encoder's `params` and `statistics`, in the layout of our own modules."""
-    net = read_architecture(source)
-    path = find_file(source, "model.safetensors")
+    net = read_architecture(source, revision)
+    path = find_file(source, "model.safetensors", revision)
     try:
         tensors = safetensors.numpy.load_file(path)
         tensors = {name: x.astype(np.float32, copy=False) for name, x in tensors.items()}

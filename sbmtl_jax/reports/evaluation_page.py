@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.reports.pages import thumbnails, write_page
 from sbmtl_jax.reports.runs import reads_query_labels, run_name
@@ -19,7 +20,8 @@ _PAIRS, _MISTAKES, _BINS = 10, 24, 20
 def write_evaluation_page(path: Path, results: dict, data: ImageSet) -> None:
     """Writes `results`, the contents of a results.json, with thumbnails from `data`."""
     mistakes = results.get("mistakes", [])[:_MISTAKES]
-    pictures = thumbnails([data.images[mistake["image"]] for mistake in mistakes])
+    levels = Levels.parse(results["config"].get("window"), results["config"].get("bands"))
+    pictures = thumbnails([data.images[mistake["image"]] for mistake in mistakes], levels)
     write_page(
         path,
         "evaluation.html",

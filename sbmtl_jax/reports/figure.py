@@ -22,7 +22,7 @@ from sbmtl_jax.reports.paper_tables import (
 )
 from sbmtl_jax.reports.rows import Row, arrange, by_setting
 from sbmtl_jax.reports.runs import Run
-from sbmtl_jax.runtime.files import replacing
+from sbmtl_jax.runtime.outputs import output
 
 OURS, READS_LABELS, QUOTED = "ours", "ours, reads query labels", "quoted from the paper"
 _STYLES: dict[str, dict] = {
@@ -129,7 +129,7 @@ def write_figure(path: Path, drawn: Chart) -> None:
     handles = [Patch(label=kind, **_STYLES[kind]) for kind in kinds]
     figure.legend(handles=handles, loc="outside upper right", ncols=3, frameon=False)
     figure.supxlabel(notes, x=0.01, ha="left", fontsize=8, color="#5c6679", parse_math=False)
-    with replacing(path) as temporary, warnings.catch_warnings():
+    with output(path) as temporary, warnings.catch_warnings():
         # The tables hold in full any name that the font cannot draw.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(temporary, format="png")

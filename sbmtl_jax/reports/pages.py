@@ -10,7 +10,8 @@ from PIL import Image
 
 from sbmtl_jax.data.frames import DECODERS, map_ahead
 from sbmtl_jax.data.images import ImageSource, UnreadableImage, load_image
-from sbmtl_jax.runtime.files import write_text
+from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.runtime.outputs import write_text
 
 THUMBNAIL_SIZE = 112
 
@@ -44,14 +45,16 @@ def write_page(path: Path, template: str, **context: object) -> None:
     write_text(path, _TEMPLATES.get_template(template).render(context))
 
 
-def thumbnails(sources: Sequence[ImageSource], size: int = THUMBNAIL_SIZE) -> list[str | None]:
+def thumbnails(
+    sources: Sequence[ImageSource], levels: Levels, size: int = THUMBNAIL_SIZE
+) -> list[str | None]:
     """Returns a data URI for each image, or None for one that can no longer be read."""
-    return list(map_ahead(lambda source: _thumbnail(source, size), sources, DECODERS))
+    return list(map_ahead(lambda source: _thumbnail(source, size, levels), sources, DECODERS))
 
 
-def _thumbnail(source: ImageSource, size: int) -> str | None:
+def _thumbnail(source: ImageSource, size: int, levels: Levels) -> str | None:
     try:
-        image = Image.fromarray(load_image(source, size))
+        image = Image.fromarray(load_image(source, size, levels))
     except UnreadableImage:
         return None
     # Two bits a pixel bound the page's size, however noisy its images are.

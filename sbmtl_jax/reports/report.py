@@ -9,7 +9,7 @@ from sbmtl_jax.reports import markdown, run_tables
 from sbmtl_jax.reports.figure import chart, write_figure
 from sbmtl_jax.reports.paper_tables import on_the_benchmark, paper_tables
 from sbmtl_jax.reports.runs import find_runs
-from sbmtl_jax.runtime.files import write_text
+from sbmtl_jax.runtime import outputs
 
 TABLES, FIGURE = "tables.md", "figure.png"
 
@@ -21,9 +21,11 @@ def write_report(folders: Iterable[str | os.PathLike], out: str | os.PathLike) -
         The text of tables.md.
     """
     out = Path(out).expanduser()
-    if out.is_file():
+    if str(out) == "-" or (out.exists() and not out.is_dir()):
         raise InputError(f"--out={out} is a file; give a folder.")
     runs = find_runs([folders] if isinstance(folders, str | os.PathLike) else folders)
+    for name in (TABLES, FIGURE):
+        outputs.check(out / name)
     title = "Figure 3: mean accuracy by method and shots" if on_the_benchmark(runs) else "Accuracy"
     text = markdown.paragraphs(
         "# Results",
@@ -35,5 +37,5 @@ def write_report(folders: Iterable[str | os.PathLike], out: str | os.PathLike) -
         run_tables.every_run(runs) + "\n",
     )
     write_figure(out / FIGURE, chart(runs))
-    write_text(out / TABLES, text)
+    outputs.write_text(out / TABLES, text)
     return text

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sbmtl_jax.config import RESULTS_FORMAT
+from sbmtl_jax.data.folders import find_files
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.reports import published
 
@@ -119,6 +120,8 @@ def _parse(source: Path, results: dict) -> Run:
             f"images={data['images']}",
             f"model={config['model']}",
             f"data={config['data']}",
+            *(f"{key}={config.get(key)}" for key in ("window", "bands")),
+            f"weights={results['fingerprints'].get('model')}",
         ),
         method=config["method"],
         augment=bool(config["augment"]),
@@ -149,7 +152,7 @@ def _read(path: Path, expected: bool) -> Run | None:
     damaged = f"{path} is not a whole results file; evaluate again, or remove it."
     try:
         results: Any = json.loads(path.read_bytes())
-    except ValueError:
+    except (RecursionError, ValueError):
         if expected:
             raise InputError(damaged) from None
         _log.warning("Skipping %s, which is not valid JSON.", path)
@@ -175,11 +178,10 @@ def find_runs(folders: Iterable[str | os.PathLike]) -> list[Run]:
     for folder in (Path(folder).expanduser() for folder in folders):
         if not folder.exists():
             raise InputError(f"There is no folder {folder}; give the --out of sbmtl evaluate.")
-        paths = [folder] if folder.is_file() else sorted(folder.rglob("*.json"))
+        paths = [folder] if folder.is_file() else sorted(find_files(folder, ".json"))
         found = [
             run
             for path in paths
-            if not path.name.startswith("._") and path.is_file()
             if (run := _read(path, expected=path == folder or path.name == "results.json"))
         ]
         if not found:

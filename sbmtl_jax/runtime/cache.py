@@ -12,21 +12,18 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from sbmtl_jax.data.frames import DECODERS, Frames, chunked, map_ahead
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.parts import Encoder
-from sbmtl_jax.method.pipeline import Model, preprocess
-from sbmtl_jax.runtime import devices
-from sbmtl_jax.runtime.files import cache_folder, replacing
+from sbmtl_jax.method.pipeline import Model, run_encoder
+from sbmtl_jax.runtime import code, devices
+from sbmtl_jax.runtime.files import cache_folder, checksum, replacing
 from sbmtl_jax.runtime.model_file import weights_fingerprint
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding
 
-# Raise it when the same encoder, weights and pixels come to give other outputs, beyond rounding.
-_VERSION = 1
 _DEFAULT_GIGABYTES = 5
 _OUR_FILE = re.compile(r"[0-9a-f]{16,32}|\.[0-9a-f]{32}\.tmp")
 Row = dict[str, np.ndarray]
@@ -36,6 +33,7 @@ class DiskCache:
     """One file an entry, each written atomically. The least recently used go first.
 
     Anything that goes wrong is a miss, so runs may share it and users may delete it at any time.
+    An entry starts with a checksum of its key and its content.
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
@@ -46,14 +44,19 @@ class DiskCache:
     def get(self, key: str) -> Row | None:
         path = self.folder / key[:2] / key
         try:
-            row = safetensors.numpy.load(path.read_bytes()) if self.limit else None
+            entry = path.read_bytes() if self.limit else b""
+            content = entry[4:]
+            if entry[:4] != checksum(key, content):
+                return None
             os.utime(path)
-        except (OSError, safetensors.SafetensorError):
+        except OSError:
             return None
-        return row
+        return safetensors.numpy.load(content)
 
     def put(self, key: str, row: Row) -> None:
-        content = safetensors.numpy.save(row)
+        # safetensors writes the memory as it lies, so a transposed array must be copied first.
+        content = safetensors.numpy.save({k: np.asarray(x, order="C") for k, x in row.items()})
+        content = checksum(key, content) + content
         if len(content) > self.limit // 10:
             return
         with self._lock:
@@ -61,7 +64,7 @@ class DiskCache:
                 self._prune()
             self._until_pruning -= len(content)
         path = self.folder / key[:2] / key
-        with contextlib.suppress(OSError), replacing(path, durable=False) as temporary:
+        with contextlib.suppress(OSError), replacing(path, durable=False, mode=0o600) as temporary:
             temporary.write_bytes(content)
 
     def _prune(self) -> None:
@@ -85,14 +88,16 @@ class DiskCache:
 def disk_cache() -> DiskCache:
     value = os.environ.get("SBMTL_CACHE_GB", _DEFAULT_GIGABYTES)
     try:
-        return DiskCache(cache_folder() / "features", max(0, int(float(value) * 1e9)))
+        limit = max(0, int(float(value) * 1e9))
     except (ValueError, OverflowError):
         raise InputError(f"SBMTL_CACHE_GB is {value!r}; set it to a number, or to 0.") from None
+    folder = cache_folder("features")
+    return DiskCache(folder, limit) if folder else DiskCache(Path(), 0)
 
 
 def _embed(encoder: Encoder, size: int, variables: dict, frames: jax.Array) -> dict:
-    images = preprocess(frames, size)
-    return encoder.embed(variables["params"], variables.get("statistics", {}), images)[0]
+    statistics = variables.get("statistics", {})
+    return run_encoder(encoder, variables["params"], statistics, frames, size)[0]
 
 
 class Embedder:
@@ -115,7 +120,10 @@ class Embedder:
     def __call__(
         self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray]
     ) -> Embedding:
-        """`load` returns the frames at the given positions; it is asked only for cache misses."""
+        """`load` returns the frames at the given positions, and is asked only for cache misses.
+
+        It must raise if a frame no longer has its digest.
+        """
         rows = {
             e.name: [self._recall(e.name, digest) for digest in digests]
             for e in self.pipeline.encoders
@@ -158,8 +166,11 @@ class Embedder:
     def _prefix(self, encoder: Encoder) -> bytes:
         settings = dataclasses.replace(encoder, name="", source=None, frozen=False)
         weights = weights_fingerprint(self._variables[encoder.name])
-        parts = (settings, weights, self.pipeline.image_size, self.precision, jax.default_backend())
-        return repr((_VERSION, *parts)).encode()
+        size, side = self.pipeline.image_size, self.pipeline.frame_size
+        frames = jax.ShapeDtypeStruct((self.chunk, side, side, 3), np.uint8)
+        own = code.of_own_parts(_embed, (encoder, size), self._variables[encoder.name], frames)
+        how = (size, self.precision, jax.default_backend(), code.of_built_in_parts(), own)
+        return repr((settings, weights, *how)).encode()
 
     def _key(self, name: str, digest: bytes) -> str:
         return hashlib.sha256(self._prefixes[name] + digest).hexdigest()[:32]

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from sbmtl_jax.data.frames import CORES
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.forks import refuse_forked_worker
 from sbmtl_jax.runtime.files import cache_folder
 
 _AXIS = "episodes"
@@ -57,13 +58,13 @@ def join_processes() -> None:
 @functools.cache
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the program has set up its own."""
-    folder = cache_folder() / "compiled"
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):  # Without a writable cache a run is only slower.
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", 2**30)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    # Without a cache a run is only slower.
+    if jax.config.values["jax_compilation_cache_dir"] is None and (
+        folder := cache_folder("compiled")
+    ):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", 2**30)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 def on_cpu() -> bool:
@@ -115,6 +116,7 @@ def _mesh(local: bool) -> Mesh:
 
 def replicate(tree: Any, local: bool = True) -> Any:
     """Copies a tree to every device of this process, or of all processes."""
+    refuse_forked_worker()
     sharding = NamedSharding(_mesh(local), _EVERYWHERE)
     return jax.tree.map(
         lambda x: (
@@ -158,6 +160,7 @@ class Compiled:
             return self._jitted.lower(*args)
 
     def __call__(self, *args: Any) -> Any:
+        refuse_forked_worker()
         leaves, structure = jax.tree.flatten(args)
         signature = (structure, *((x.shape, x.dtype) for x in leaves))
         with self._lock:
@@ -185,6 +188,11 @@ def over_episodes(function: Callable, static: tuple, precision: str) -> Compiled
 
     split = _shard_map(batch, _mesh(local=True), _SPLIT)
     return Compiled(lambda shared, *episodes: split(shared, episodes), precision)
+
+
+def forget_programs() -> None:
+    compiled.cache_clear()
+    over_episodes.cache_clear()
 
 
 def weighted_gradient(loss: Callable, precision: str) -> Compiled:

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-import tempfile
+import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePath, PureWindowsPath
 
 import filelock
 
@@ -16,27 +17,27 @@ RUN_FORMAT = 1
 
 
 @contextlib.contextmanager
-def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def replacing(path: Path, durable: bool = True, mode: int = 0o666) -> Iterator[Path]:
+    """Yields a temporary path, which takes the place and permissions of `path` on success."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary.touch(mode)
+        with contextlib.suppress(OSError, AttributeError):  # There may be no file, or no owners.
+            shutil.copymode(path, temporary)
+            os.chown(temporary, -1, path.stat().st_gid)
+            os.chown(temporary, path.stat().st_uid, -1)
         yield temporary
         if durable:
             with temporary.open("rb+") as file:
                 os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, os.fspath(temporary)):
+            error.filename = os.fspath(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def check_writable(path: Path) -> None:
-    """Finds out before the work, not after it."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise InputError(f"Cannot write {path} ({error.strerror}); choose another --out.") from None
 
 
 def write_text(path: Path, text: str) -> None:
@@ -44,8 +45,12 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
+def as_json(value: object) -> str:
+    return json.dumps(value, indent=1) + "\n"
+
+
 def write_json(path: Path, value: object) -> None:
-    write_text(path, json.dumps(value, indent=1) + "\n")
+    write_text(path, as_json(value))
 
 
 def read_lines(path: Path) -> list[dict]:
@@ -64,8 +69,36 @@ def append_lines(path: Path, records: list[dict]) -> None:
         file.write("".join(json.dumps(record) + "\n" for record in records))
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("SBMTL_CACHE") or "~/.cache/sbmtl").expanduser()
+def checksum(key: str, content: bytes) -> bytes:
+    """Four bytes that tell whether a stored entry is whole, and under its own key."""
+    return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4)
+
+
+def cache_folder(kind: str) -> Path | None:
+    """A folder that only this user can open, or None if there can be none."""
+    root = Path(os.environ.get("SBMTL_CACHE") or "~/.cache/sbmtl").expanduser()
+    try:
+        for folder in (root, root / kind):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        if hasattr(os, "geteuid") and folder.stat().st_uid != os.geteuid():
+            return None  # Its owner could read our images' features, or plant a program.
+        folder.chmod(0o700)
+    except OSError:
+        return None
+    return folder
+
+
+def shareable(name: str | os.PathLike, parts: int = 1) -> str:
+    """What a file that others may see calls a path: if it is absolute, only its last parts."""
+    text = os.fspath(name)
+    if text.startswith("tfds:"):
+        return "tfds:" + shareable(text.removeprefix("tfds:"))
+    path = PureWindowsPath(text) if PureWindowsPath(text).drive else PurePath(text)
+    if not path.anchor and not text.startswith("~"):
+        return text
+    if path.name == "model.safetensors":  # Every training run calls its model the same.
+        parts = 2
+    return "/".join(path.parts[1:][-parts:])
 
 
 @contextlib.contextmanager
@@ -83,7 +116,9 @@ def exclusively(lock: Path, out: Path) -> Iterator[None]:
 
 def check_run_folder(out: Path, identity: dict) -> None:
     """Refuses a folder that holds anything but the run that `identity` describes."""
-    if out.is_file():
+    if str(out) == "-":
+        raise InputError("Only sbmtl predict writes to standard output; give --out a folder.")
+    if out.exists() and not out.is_dir():
         raise InputError(f"--out={out} is a file; give a folder.")
     if not (out / "run.json").exists():
         if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()):
@@ -92,11 +127,14 @@ def check_run_folder(out: Path, identity: dict) -> None:
     try:
         found = json.loads((out / "run.json").read_bytes())
     except ValueError:
-        raise InputError(f"{out / 'run.json'} is damaged; choose another --out.") from None
+        found = None
+    if not isinstance(found, dict) or not {"command", "format"} <= set(found):
+        raise InputError(f"{out / 'run.json'} is damaged; choose another --out.")
     for name, value in json.loads(json.dumps({"format": RUN_FORMAT, **identity})).items():
-        if found.get(name) != value:
+        # It records nothing of stages that it has not begun, or of settings newer than itself.
+        if found.get(name, value) != value:
             raise InputError(
-                f"--out={out} holds a different run, whose {name} is {found.get(name)} and not "
+                f"--out={out} holds a different run, whose {name} is {found[name]} and not "
                 f"{value}; choose another --out."
             )
 
@@ -108,7 +146,7 @@ def run_folder(out: Path, identity: dict, owner: bool = True) -> Iterator[None]:
     if not owner:
         yield
         return
-    out.mkdir(parents=True, exist_ok=True)
+    out.resolve().mkdir(parents=True, exist_ok=True)
     with exclusively(out / ".lock", out):
         check_run_folder(out, identity)  # Another run may have come and gone before the lock.
         write_json(out / "run.json", {"format": RUN_FORMAT, **identity})

@@ -1,6 +1,7 @@
 """Versioned safetensors files that carry their configuration. Reading one runs no code from it."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
@@ -19,16 +20,24 @@ from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.method.recipes import BUILT_IN_PARTS
 from sbmtl_jax.nets import hub
-from sbmtl_jax.runtime.files import replacing
+from sbmtl_jax.runtime import outputs
+from sbmtl_jax.runtime.files import shareable
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SHIPPED_FOLDER = Path(__file__).parents[1] / "weights"
+# The revision at which this process read a hub encoder, by its name and its weights' checksum.
+_published: dict[tuple[str, str], str | None] = {}
 
 
 def describe(value: Any) -> Any:
     """Turns a pipeline, or any part of one, into what JSON can hold."""
     if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+        # A later field is left out while at its default, so that older fingerprints still hold.
+        names = [
+            field.name
+            for field in dataclasses.fields(value)
+            if not field.metadata.get("later") or getattr(value, field.name) != field.default
+        ]
         if "parent" in names:  # Flax's own fields.
             names = [name for name in names if name not in ("parent", "name")]
         return {"type": type(value).__name__, **{n: describe(getattr(value, n)) for n in names}}
@@ -69,19 +78,25 @@ def model_fingerprint(model: Model) -> str:
     return fingerprint(describe(model.pipeline), weights_fingerprint(model.weights))
 
 
+def _checksum(header: dict, tree: dict) -> str:
+    if header["version"] < 3:
+        return weights_fingerprint(tree)
+    return fingerprint({**header, "checksum": None}, weights_fingerprint(tree))
+
+
+def is_intact(kind: str, path: Path) -> bool:
+    try:
+        return bool(read_file(path, kind))
+    except InputError:
+        return False
+
+
 def write_file(path: Path, kind: str, header: dict, tree: dict) -> None:
-    tensors = _flatten(tree)
-    header = {
-        "kind": kind,
-        "version": FORMAT_VERSION,
-        "checksum": weights_fingerprint(tree),
-        **header,
-    }
-    with replacing(path) as temporary:
-        temporary.touch()
-        permissions = temporary.stat().st_mode  # safetensors would make the file private.
-        safetensors.numpy.save_file(tensors, temporary, {"sbmtl": json.dumps(header)})
-        temporary.chmod(permissions)
+    header = json.loads(json.dumps({"kind": kind, "version": FORMAT_VERSION, **header}))
+    header["checksum"] = _checksum(header, tree)
+    content = safetensors.numpy.save(_flatten(tree), {"sbmtl": json.dumps(header)})
+    with outputs.output(path, functools.partial(is_intact, kind)) as temporary:
+        temporary.write_bytes(content)
 
 
 def read_header(path: Path, kind: str) -> dict:
@@ -90,13 +105,14 @@ def read_header(path: Path, kind: str) -> dict:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["sbmtl"])
-    except (safetensors.SafetensorError, KeyError, ValueError):
+        found, newer = header["kind"], header["version"] > FORMAT_VERSION
+    except (safetensors.SafetensorError, KeyError, RecursionError, TypeError, ValueError):
         raise InputError(
             f"{path} is truncated or is not an sbmtl {kind} file; copy or make it again."
         ) from None
-    if header["kind"] != kind:
-        raise InputError(f"{path} is a {header['kind']} file; give it as --{header['kind']}.")
-    if header["version"] > FORMAT_VERSION:
+    if found != kind and found in ("model", "classifier"):
+        raise InputError(f"{path} is a {found} file; give it as --{found}.")
+    if newer:
         raise InputError(f"{path} was written by a newer sbmtl; upgrade sbmtl-jax.")
     return header
 
@@ -104,36 +120,58 @@ def read_header(path: Path, kind: str) -> dict:
 def read_file(path: Path, kind: str) -> tuple[dict, dict]:
     header = read_header(path, kind)
     tree = traverse_util.unflatten_dict(safetensors.numpy.load_file(path), sep="/")
-    if weights_fingerprint(tree) != header["checksum"]:
+    if _checksum(header, tree) != header.get("checksum"):
         raise InputError(f"{path} is damaged, as its checksum shows; copy or make it again.")
     return header, tree
 
 
+def read_pretrained(source: str, revision: str | None = None) -> tuple[dict, str]:
+    """Returns a pretrained encoder's variables, and their checksum."""
+    revision = hub.find_revision(source, revision)
+    variables = hub.read_variables(source, revision)
+    checksum = weights_fingerprint(variables)
+    if hub.is_hub_name(source):
+        _published[source, checksum] = revision
+    return variables, checksum
+
+
 def pack_model(model: Model) -> tuple[dict, dict]:
-    """Returns a header and tensors. Pretrained encoders stay where they are, known by a digest."""
-    encoders = model.weights["encoders"]
-    pretrained = {
-        e.name: weights_fingerprint(encoders[e.name]) for e in model.pipeline.encoders if e.source
-    }
+    """Returns a header and tensors. An encoder is left out only if the hub has its very weights."""
+    own, pretrained, revisions = dict(model.weights["encoders"]), {}, {}
+    for encoder in model.pipeline.encoders:
+        key = (encoder.source or "", weights_fingerprint(own[encoder.name]))
+        if key in _published:
+            del own[encoder.name]
+            pretrained[encoder.name], revisions[encoder.name] = key[1], _published[key]
     header = {
-        "pipeline": describe(model.pipeline),
-        "training": model.training,
+        "pipeline": _without_folders(describe(model.pipeline)),
+        "training": _without_folders(model.training),
         "pretrained": pretrained,
+        "revisions": revisions,
     }
-    own = {name: variables for name, variables in encoders.items() if name not in pretrained}
     return header, {**model.weights, "encoders": own}
 
 
+def _without_folders(value: Any, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(item, name) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_folders(item, key) for item in value]
+    return shareable(value) if isinstance(value, str) and key in ("source", "encoders") else value
+
+
 def unpack_model(header: dict, weights: dict, parts: Iterable[type] = ()) -> Model:
-    pipeline: Pipeline = build(header["pipeline"], parts)
+    pipeline: Pipeline = build(header["pipeline"], tuple(parts))
     encoders = dict(weights.get("encoders", {}))
     for encoder in pipeline.encoders:
-        if encoder.source:
-            encoders[encoder.name] = hub.read_variables(encoder.source)
-            if weights_fingerprint(encoders[encoder.name]) != header["pretrained"][encoder.name]:
+        if encoder.source and encoder.name in header["pretrained"]:
+            revision = header.get("revisions", {}).get(encoder.name)
+            encoders[encoder.name], checksum = read_pretrained(encoder.source, revision)
+            if checksum != header["pretrained"][encoder.name]:
                 raise InputError(
                     f"The weights of {encoder.source} on this machine are not those that the model "
-                    "was made with; download them again."
+                    "was made with; download them again or, if it trained them, run that training "
+                    "command again."
                 )
     return Model(pipeline, {**weights, "encoders": encoders}, header["training"])
 

@@ -1,7 +1,7 @@
 """Takes batches of episodes through the pipeline's steps, on this process's devices."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +62,12 @@ def _score(pipeline: Pipeline, _: None, state: State, queries: Embedding, mask: 
     return steps.score_branches(pipeline, state, queries, mask)
 
 
+def _predict(
+    pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: jax.Array
+) -> jax.Array:
+    return steps.score(pipeline, {"head": head}, state, queries, mask)
+
+
 class Runner:
     """Each method takes as many tasks as the devices share evenly, and returns stacked arrays."""
 
@@ -71,11 +77,13 @@ class Runner:
         stored = model.pipeline.statistics == "stored"
         self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if stored else None
 
+    def embed_ahead(self, indices: Sequence[int]) -> Iterator[Embedding]:
+        """Fills the cache with whatever no episode changes, as it is read. There may be nothing."""
+        return self._embedder.embed_many(self.frames, indices) if self._embedder else iter(())
+
     def embed_all(self, indices: Sequence[int]) -> None:
-        """Fills the cache with whatever no episode changes."""
-        if self._embedder:
-            for _ in self._embedder.embed_many(self.frames, indices):
-                pass
+        for _ in self.embed_ahead(indices):
+            pass
 
     def embed(self, tasks: Sequence[Task], statistics: str | None = None) -> tuple:
         """Returns the support set's embedding, the queries', and the trunks' statistics."""
@@ -99,7 +107,7 @@ class Runner:
 
     def score(self, pipeline: Pipeline, state: State, queries: Embedding) -> Evidence:
         """Runs the branches of `pipeline`, which may be some of those that were adapted."""
-        mask = devices.shard(np.ones(jax.tree.leaves(queries)[0].shape[:2], bool))
+        mask = self._no_padding(queries)
         function = devices.over_episodes(_score, (pipeline,), self.precision)
         scores: dict[str, Scores] = function(None, state, queries, mask)
         return Evidence(scores, state["targets"], mask)
@@ -107,6 +115,16 @@ class Runner:
     def decide(self, pipeline: Pipeline, params: dict, evidence: Evidence) -> np.ndarray:
         function = devices.over_episodes(steps.decide, (pipeline.head,), self.precision)
         return np.asarray(function(params, evidence))
+
+    def predict(
+        self, pipeline: Pipeline, head: dict, state: State, queries: Embedding
+    ) -> np.ndarray:
+        """`score` and `decide` in one, which can then take each query alone."""
+        function = devices.over_episodes(_predict, (pipeline,), self.precision)
+        return np.asarray(function(head, state, queries, self._no_padding(queries)))
+
+    def _no_padding(self, queries: Embedding) -> jax.Array:
+        return devices.shard(np.ones(jax.tree.leaves(queries)[0].shape[:2], bool))
 
     def _load(self, tasks: Sequence[Task], part: str) -> jax.Array:
         return devices.shard(np.stack([self.frames.load(getattr(task, part)) for task in tasks]))

@@ -40,8 +40,9 @@ def cross_entropy(logits: Array, labels: Array, mask: Array | None = None) -> tu
 def supervised_loss(encoder: Encoder, size: int, weights: Weights, batch: tuple) -> Outcome:
     """Of a linear classifier over all training classes, whose weights are under "head"."""
     frames, labels, key = batch
-    images = steps.preprocess(augment(TRAINING, frames, size, jax.random.wrap_key_data(key)), size)
-    outputs, statistics = encoder.embed(weights["encoders"][encoder.name]["params"], None, images)
+    frames = augment(TRAINING, frames, size, jax.random.wrap_key_data(key))
+    params = weights["encoders"][encoder.name]["params"]
+    outputs, statistics = steps.run_encoder(encoder, params, None, frames, size)
     logits = outputs["views"] @ weights["head"]["kernel"] + weights["head"]["bias"]
     return *cross_entropy(logits, labels), {encoder.name: statistics}
 

@@ -107,7 +107,7 @@ def episodic_stage(run: Run, weights: Weights) -> Stage:
 def meta_stage(run: Run, weights: Weights) -> Stage:
     config, pipeline = run.config, run.pipeline
     if config.inner_epochs is not None:
-        pipeline = recipes.with_fine_tuning(pipeline, epochs=config.inner_epochs)
+        pipeline = recipes.with_inner_epochs(pipeline, config.inner_epochs)
     elif config.episode.shots > _MANY_SHOTS:
         pipeline = recipes.with_fine_tuning(pipeline, epochs=_MANY_SHOT_EPOCHS)
     return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)

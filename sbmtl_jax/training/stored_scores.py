@@ -11,9 +11,10 @@ from sbmtl_jax.data.episodes import EpisodeSampler, fingerprint, query_groups
 from sbmtl_jax.data.frames import map_ahead
 from sbmtl_jax.evaluation.episodes import make_task
 from sbmtl_jax.method import recipes
+from sbmtl_jax.method.heads import SoftmaxSum
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model
-from sbmtl_jax.runtime import devices, model_file
+from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import disk_cache
 from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes
@@ -26,9 +27,8 @@ Example = tuple[Evidence, np.ndarray]
 
 
 def head_stage(run: Run, weights: Weights) -> Stage:
-    config, pipeline = run.config, run.pipeline
-    if config.inner_epochs is not None:
-        pipeline = recipes.with_fine_tuning(pipeline, epochs=config.inner_epochs)
+    config = run.config
+    pipeline = recipes.with_inner_epochs(run.pipeline, config.inner_epochs)
     model = Model(pipeline, weights, {})
     draw = (_fixed_examples if pipeline.head.fixed_ways else _varied_examples)(run, model)
     loss = functools.partial(losses.head_loss, pipeline.head)
@@ -92,15 +92,16 @@ def stored_scores(run: Run, model: Model, tasks: list[Task]) -> list[dict[str, S
 def _branch_scores(
     run: Run, model: Model, branch: Branch, tasks: list[Task], precision: str
 ) -> list[Scores]:
-    pipeline = dataclasses.replace(model.pipeline, branches=(branch,))
+    pipeline = dataclasses.replace(model.pipeline, branches=(branch,), head=SoftmaxSum())
     weights = {
         "encoders": {e.name: model.weights["encoders"][e.name] for e in branch.encoders},
         "branches": {branch.name: model.weights.get("branches", {}).get(branch.name, {})},
     }
-    runner = Runner(Model(pipeline, weights, {}), run.frames, precision)
-    settings = {**model_file.describe(pipeline), "head": None}
+    alone = Model(pipeline, weights, {})
+    runner = Runner(alone, run.frames, precision)
+    versions = (code.of_built_in_parts(), code.of_model(alone, run.config.episode))
     prefix = fingerprint(
-        settings, model_file.weights_fingerprint(weights), precision, jax.default_backend()
+        model_file.model_fingerprint(alone), versions, precision, jax.default_backend()
     )
     cache = disk_cache()
 

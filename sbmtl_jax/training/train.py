@@ -3,13 +3,14 @@
 import dataclasses
 import json
 import logging
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
 from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint, keep_classes
-from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.frames import Frames, refuse_idle_window
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.method import recipes
@@ -20,16 +21,15 @@ from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets import hub
 from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.nets.vit import ViT
-from sbmtl_jax.runtime import devices, files, model_file
+from sbmtl_jax.runtime import code, devices, files, model_file
 from sbmtl_jax.runtime.progress import progress
-from sbmtl_jax.training import stages
+from sbmtl_jax.training import settings, stages
 from sbmtl_jax.training.loop import run_stage
 from sbmtl_jax.training.stored_scores import head_stage
 
-# These change how a run is carried out or watched, not what it computes.
-_NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations")
-# These make a pipeline, so a model that is given has settled them.
-SHAPING_SETTINGS = ("method", "depths", "width", "adapted_blocks", "encoders")
+# These change how a run is carried out or watched, not what it computes. The last may name
+# folders of this machine, and the pipeline's fingerprint holds it.
+_NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations", "encoders")
 _PRETRAINED = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 
 
@@ -51,7 +51,10 @@ def _shipped(config: TrainConfig) -> Pipeline:
         raise InputError(
             f"--method={config.method} needs encoders like --encoders={','.join(usual)}."
         )
-    return recipes.shipped(config.method, *zip(sources, nets, strict=True))
+    return recipes.with_encoders(
+        recipes.shipped(config.method, *zip(sources, nets, strict=True)),
+        lambda e: dataclasses.replace(e, **hub.read_normalization(e.source or "")),
+    )
 
 
 def train(
@@ -60,22 +63,32 @@ def train(
     out: str | Path,
     validation: ImageSet | None = None,
     model: Model | Pipeline | None = None,
+    named: Collection[str] | None = None,
 ) -> Model:
     """Trains a model, resuming whatever of this run `out` holds, and saves it there.
 
     Args:
         validation: held-out classes. If None, a fifth of the classes of `data` are held out.
         model: in place of `config.method`, a pipeline to train or a model to go on training.
+        named: the settings that the user gave. One that would do nothing is refused.
     """
     out = Path(out).expanduser()
     start = model if isinstance(model, Model) else None
     pipeline = model.pipeline if isinstance(model, Model) else model or make_pipeline(config)
     pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
     wanted = _check_stages(config, pipeline, start)
-    data, validation = _split(config, data, validation)
-    identity = _identity(config, pipeline, start, data, validation)
-    files.check_run_folder(out, identity)
+    files.check_run_folder(out, {"command": "train"})
     names = _with_earlier_stages(wanted, out)
+    idle = settings.idle_settings(config, pipeline, names, model is not None)
+    if named is not None:
+        settings.refuse_idle(idle, named)
+    elif model is None:  # One configuration may serve several runs, of different stages.
+        never = settings.idle_settings(config, pipeline, _possible_stages(pipeline), False)
+        settings.refuse_idle(never, settings.changed_settings(config))
+    data, validation = _split(config, data, validation)
+    unused = [*idle, *(() if model is None else (*settings.SHAPING, *settings.INNER_LOOP))]
+    identity = _identity(config, unused, pipeline, start, data, validation)
+    files.check_run_folder(out, identity)
     for encoder in pipeline.encoders:
         if not start and encoder.name in _STAGES and encoder.name not in names:
             logging.getLogger(__name__).warning(
@@ -85,12 +98,19 @@ def train(
     if start:
         weights = start.weights
     else:
-        pretrained = {e.name: hub.read_variables(e.source) for e in pipeline.encoders if e.source}
+        read = {e.name: model_file.read_pretrained(e.source) for e in pipeline.encoders if e.source}
+        pretrained = {name: variables for name, (variables, _) in read.items()}
+        identity["pretrained"] = {name: checksum for name, (_, checksum) in read.items()}
         weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
     frames = _checked(data, pipeline)
+    refuse_idle_window(data, frames)
+    if validation:
+        validation = dataclasses.replace(validation, levels=frames.data.levels)
     run = stages.Run(
         config, pipeline, frames, _checked(validation, pipeline) if validation else None
     )
+    identity |= dataclasses.asdict(frames.data.levels)
+    identity["code"] = code.of_model(Model(pipeline, weights, {}), config.episode)
     identity["pixels"] = fingerprint([digest.hex() for digest in frames.digests.values()])
 
     with files.run_folder(out, identity, devices.is_first_process()), devices.one_blas_thread():
@@ -124,7 +144,7 @@ def _record(identity: dict, names: list[str], start: Model | None) -> dict:
     """What a model file says of its training."""
     record = {**identity, "stages": names, "pipeline": None}
     if start:
-        record |= {"earlier": start.training, **dict.fromkeys(SHAPING_SETTINGS)}
+        record |= {"earlier": start.training}
         if start.trained_on_label_groups:
             record["grouping"] = "by_label"
     return {name: value for name, value in record.items() if value is not None}
@@ -138,13 +158,18 @@ _STAGES = {
 }
 
 
-def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) -> list[str]:
+def _possible_stages(pipeline: Pipeline) -> list[str]:
     encoders = {encoder.name for encoder in pipeline.encoders}
     pretraining = [name for name in (recipes.SUPERVISED, recipes.EPISODIC) if name in encoders]
+    return [*pretraining, "meta", *([] if isinstance(pipeline.head, SoftmaxSum) else ["head"])]
+
+
+def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) -> list[str]:
+    possible = _possible_stages(pipeline)
+    pretraining = possible[: possible.index("meta")]
     all_frozen = all(encoder.frozen for encoder in pipeline.encoders)
     default = ["head"] if all_frozen else ["meta"] if start else [*pretraining, "meta"]
     wanted = sorted(set(config.stages or default), key=STAGES.index)
-    possible = [*pretraining, "meta", *([] if isinstance(pipeline.head, SoftmaxSum) else ["head"])]
     for name in wanted:
         if name not in possible:
             raise InputError(
@@ -197,15 +222,16 @@ def _split(
 
 def _identity(
     config: TrainConfig,
+    unused: list[str],
     pipeline: Pipeline,
     start: Model | None,
     data: ImageSet,
     validation: ImageSet | None,
 ) -> dict:
-    settings = flat_settings(config)
+    flat = flat_settings(config)
     return {
         "command": "train",
-        **{name: value for name, value in settings.items() if name not in _NOT_IDENTITY},
+        **{name: value for name, value in flat.items() if name not in (*_NOT_IDENTITY, *unused)},
         "pipeline": fingerprint(model_file.describe(pipeline)),
         "model": start and model_file.weights_fingerprint(start.weights),
         "data": data_fingerprint(data),

@@ -139,7 +139,7 @@ def test_no_group_is_on_both_sides_of_a_fold(seed):
 
 def test_groups_keep_copies_of_one_subject_from_flattering_the_estimate(fitted):
     subjects = np.arange(10).repeat(3)
-    images, labels = tiny.images(subjects, noise=5), subjects % 2
+    images, labels = tiny.images(subjects, noise=25), subjects % 2
     assert clone(fitted).fit(images, labels).quality_["balanced_accuracy"] > 95
     assert clone(fitted).fit(images, labels, groups=subjects).quality_["balanced_accuracy"] < 85
 

@@ -27,6 +27,10 @@ def job(folder, anyway_file, tmp_path, monkeypatch):
     ]
 
 
+def asking(job, query):
+    return [f"--query={query}" if flag == "--query=new" else flag for flag in job]
+
+
 def rows(path="out.csv"):
     with open(path, encoding="utf-8", newline="") as file:  # noqa: PTH123
         return list(csv.DictReader(file))
@@ -49,7 +53,10 @@ def test_predict_labels_a_tree_and_fit_then_predict_agrees(job, tmp_path, capsys
         == 0
     )
     assert rows() == [found[50]]
-    assert {path.name for path in tmp_path.iterdir()} == {"new", "out.csv", "out.html", "saved"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        *("new", "out.csv", "out.html", "saved"),
+        *(".out.csv.sbmtl", ".out.html.sbmtl"),
+    }
 
 
 @pytest.mark.parametrize("mode", ["--notransductive", "--transductive"])
@@ -98,7 +105,7 @@ def test_names_never_become_formulas(job, tmp_path):
         ("new", "@new"),
     ):
         (tmp_path / old).rename(new)
-    assert main([*job, "--query=@new"]) == 0
+    assert main(asking(job, "@new")) == 0
     found = rows()
     assert {"'=1+1", "-1"} < {row["label"] for row in found} and "p_=1+1" in found[0]
     assert all(
@@ -138,24 +145,26 @@ def test_help_imports_no_jax():
         lambda text: text.replace('.png","class0"', '.png","class1"', 1),
         lambda text: text.replace('.png","class0"', '.png","a new class"', 1),
         lambda text: text.replace('"', ""),
+        lambda text: "".join(text.splitlines(keepends=True)[:-1]),
+        lambda text: text.replace(',""\n', ',"ask about this one"\n', 1),
     ],
-    ids=["corrected", "new class", "saved by a spreadsheet"],
+    ids=["corrected", "new class", "saved by a spreadsheet", "row deleted", "annotated"],
 )
 def test_edited_predictions_are_never_replaced(job, tmp_path, capsys, edit):
     assert main(job) == 0
     edited = edit((tmp_path / "out.csv").read_text())
     (tmp_path / "out.csv").write_text(edited)
     assert main(job) == 2
-    assert "not an unedited table" in capsys.readouterr().err
+    assert "may hold your work" in capsys.readouterr().err
     assert (tmp_path / "out.csv").read_text() == edited
 
 
 def test_a_run_that_labels_nothing_keeps_the_earlier_output(job, tmp_path, capsys):
     (tmp_path / "photos.zip").write_bytes(b"PK")
-    assert main([*job, "--query=photos.zip"]) == 3
+    assert main(asking(job, "photos.zip")) == 3
     assert main(job) == 0
     before = rows()
-    assert main([*job, "--query=photos.zip"]) == 2
+    assert main(asking(job, "photos.zip")) == 2
     assert "No image could be read" in capsys.readouterr().err and rows() == before
 
 

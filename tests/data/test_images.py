@@ -7,12 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import imagecodecs
+import jax.numpy as jnp
 import numpy as np
+import pillow_heif
+import pydicom
 import pytest
 import tifffile
 from PIL import Image
 
 from sbmtl_jax.data.images import UnreadableImage, load_image
+from sbmtl_jax.data.levels import Levels
 
 SIDE = 32
 RGB = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
@@ -32,14 +36,15 @@ def tiff(pixels, **options):
     return file.getvalue()
 
 
-def assert_loads_as(source, expected, within=0):
+def assert_loads_as(source, expected, within=0, **levels):
     expected = np.dstack([expected] * 3) if expected.ndim == 2 else expected
-    np.testing.assert_allclose(load_image(source, SIDE).astype(int), expected, atol=within)
+    found = load_image(source, SIDE, Levels(**levels))
+    np.testing.assert_allclose(found.astype(int), expected, atol=within)
 
 
-def reason(source):
+def reason(source, **levels):
     with pytest.raises(UnreadableImage) as caught:
-        load_image(source, SIDE)
+        load_image(source, SIDE, Levels(**levels))
     return caught.value.reason
 
 
@@ -89,8 +94,32 @@ def test_transparency_is_laid_on_white():
         deep = imagecodecs.png_encode(layer * np.uint16(257))
         for source in (layer, layer / 255, encode(layer, "PNG"), encode(layer, "TIFF"), deep):
             assert_loads_as(source, expected)
-    assert_loads_as(encode(Image.new("P", (4, 4)), "GIF", transparency=0), np.full_like(RGB, 255))
-    assert_loads_as(np.full((4, 4, 4), [0, 0, 0, 51], np.uint8), np.full_like(RGB, 204))
+    dot = Image.fromarray(alpha // 255).convert("P")
+    dot.putpalette([0, 0, 0, 9, 9, 9])
+    assert_loads_as(encode(dot, "GIF", transparency=0), np.where(alpha, 9, 255))
+
+
+def test_transparency_never_blanks_a_picture():
+    shape = np.where(GREY > 200, 255, 0).astype(np.uint8)
+    white_icon = np.dstack([np.full_like(RGB, 255), shape])
+    assert_loads_as(encode(white_icon, "PNG"), np.where(shape, 255, 128))
+    assert_loads_as(encode(np.dstack([RGB, 0 * GREY]), "PNG"), RGB)
+
+
+def test_a_fourth_band_is_not_taken_for_transparency():
+    infrared = np.dstack([RGB, GREY // 2 + 40])
+    for source in (infrared, tiff(infrared, extrasamples=["unassalpha"])):
+        assert "--bands=1,2,3" in reason(source)
+        assert_loads_as(source, RGB, bands=(1, 2, 3))
+    assert_loads_as(tiff(infrared, photometric="rgb", extrasamples=["unspecified"]), RGB)
+
+
+def test_bands_are_counted_from_one():
+    stack = np.random.default_rng(1).integers(0, 256, (SIDE, SIDE, 13), np.uint8)
+    file = tiff(stack * np.uint16(16), photometric="minisblack", planarconfig="contig")
+    assert_loads_as(file, stack[..., [3, 2, 1]], bands=(4, 3, 2))
+    assert_loads_as(file, stack[..., 12], bands=(13,))
+    assert "no band 14" in reason(file, bands=(14,))
 
 
 STORED = {
@@ -202,6 +231,87 @@ def test_missing_values_are_black():
     assert "NaN" in reason(np.full((4, 4), np.nan))
 
 
+@pytest.mark.parametrize("fill", [-9999, -32768, np.finfo(np.float32).min, 1e20])
+def test_a_fill_value_that_no_tag_names_does_not_flatten_the_picture(fill):
+    whole = np.float32(280 + 20 * RAMP)
+    found = load_image(np.where(GREY < 5, np.float32(fill), whole), SIDE)[..., 0]
+    np.testing.assert_allclose(found[GREY >= 5], 255 * RAMP[GREY >= 5], atol=2)
+
+
+def test_a_window_is_used_as_given_and_other_units_are_refused():
+    assert_loads_as(280 + 20 * RAMP, 255 * (RAMP / 2 + 0.25), within=1, window=(270, 310))
+    assert_loads_as(RGB, RGB, window=(270, 310))
+    assert "not in the units of the window" in reason(28_000 + 2000 * RAMP, window=(270, 310))
+
+
+SMOOTH = np.asarray(Image.fromarray(RGB[:3, :3]).resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
+def test_heic_avif_and_jpeg_2000():
+    heic = io.BytesIO()
+    pillow_heif.from_pillow(Image.fromarray(SMOOTH)).save(heic, quality=-1, chroma=444)
+    assert_loads_as(heic.getvalue(), SMOOTH, within=3)
+    assert_loads_as(encode(SMOOTH, "AVIF", quality=100, subsampling="4:4:4"), SMOOTH, within=3)
+    assert_loads_as(encode(RGB, "JPEG2000"), RGB)
+    assert_loads_as(imagecodecs.jpeg2k_encode(RGB * np.uint16(16), reversible=True), RGB)
+
+
+def dicom(pixels, interpretation="MONOCHROME2", bits=12, **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.CTImageStorage, "1.2.3"
+    scan.set_pixel_data(pixels, interpretation, bits)
+    scan.update(tags)
+    file = io.BytesIO()
+    scan.save_as(file, enforce_file_format=True)
+    return file.getvalue()
+
+
+def test_dicom_is_rescaled_and_shown_with_its_own_polarity():
+    stored = np.rint(RAMP * 4095).astype(np.uint16)
+    assert_loads_as(dicom(stored), 255 * RAMP, within=1)
+    assert_loads_as(dicom(4095 - stored, "MONOCHROME1"), 255 * RAMP, within=1)
+    rescaled = dicom(stored, RescaleSlope=2, RescaleIntercept=-1000)
+    assert_loads_as(rescaled, 255 * RAMP, within=1, window=(-1000, 7190))
+    assert_loads_as(dicom(RGB, "RGB", 8), RGB)
+    assert "several frames" in reason(dicom(np.stack([stored] * 2)))
+
+
+def test_an_imagej_colour_composite():
+    channels = np.moveaxis(RGB, 2, 0)
+    assert_loads_as(tiff(channels, imagej=True, metadata={"axes": "CYX", "mode": "composite"}), RGB)
+    assert "multi-page" in reason(tiff(channels, imagej=True, metadata={"axes": "ZYX"}))
+
+
+def test_whole_pixels_are_read_whatever_the_metadata():
+    dpi = encode(RGB, "PNG", dpi=(72, 72))
+    at = dpi.index(b"pHYs") + 13
+    assert_loads_as(dpi[:at] + bytes(4) + dpi[at + 4 :], RGB)
+    assert_loads_as(encode(RGB, "PNG", icc_profile=bytes(3_000_000)), RGB)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 1}])
+@pytest.mark.parametrize("picture", [RGB, GREY], ids=["rgb", "grey"])
+def test_a_jpeg_may_lack_its_end_marker_and_no_pixel(picture, options):
+    data = encode(picture, "JPEG", **options)
+    assert_loads_as(data[:-2], load_image(data, SIDE), within=2)
+    start = data.index(b"\xff\xda")
+    for end in range(start, len(data) - 2):
+        assert "truncated" in reason(data[:end])
+
+
+def test_arrays_of_jax_and_with_their_channels_first():
+    assert_loads_as(jnp.asarray(RGB), RGB)
+    assert_loads_as(np.moveaxis(RGB, 2, 0) / 255, RGB)
+    assert_loads_as(GREY[None], GREY)
+
+
+def test_tensors():
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(np.moveaxis(RGB, 2, 0) / 255, requires_grad=True)
+    assert_loads_as(tensor, RGB)
+    assert_loads_as(tensor.bfloat16(), RGB, within=1)
+
+
 def test_tiff_layouts():
     deep = RGB * np.uint16(16)
     assert_loads_as(tiff(np.moveaxis(deep, 2, 0), photometric="rgb", planarconfig="separate"), RGB)
@@ -232,11 +342,10 @@ def test_the_reason_names_what_we_cannot_read(tmp_path):
     assert "13 bands" in reason(tiff(bands, photometric="minisblack", planarconfig="contig"))
     assert "4 bands" in reason(tiff(bands[..., :4], photometric=1, planarconfig="contig"))
     assert "multi-page" in reason(tiff(np.zeros((5, 8, 8), np.uint8)))
-    assert "HEIC" in reason(b"\0\0\0\x18ftypheic" + bytes(40))
-    assert "DICOM" in reason(bytes(128) + b"DICM")
+    assert "Photoshop" in reason(b"8BPS" + bytes(40))
     assert "empty" in reason(b"")
     assert "not a JPEG" in reason(b"<html>Not found</html>")
-    assert "(3, 8, 8)" in reason(np.zeros((3, 8, 8)))
+    assert "(2, 8, 8, 3)" in reason(np.zeros((2, 8, 8, 3)))
     assert "no pixels" in reason(np.zeros((0, 8)))
     assert "list" in reason([[1, 2]])
     (tmp_path / "photo.NEF").write_bytes(tiff(RGB))

@@ -48,7 +48,7 @@ def test_column_flags_need_a_label_file(spec):
         ("gone", "no file or folder gone"),
         ("digits/a/1.png", "single image"),
         ("set.zip", "unpack it"),
-        ("labels.xlsx", "CSV UTF-8"),
+        ("labels.xlsx", "damaged or locked"),
     ],
 )
 def test_anything_else_is_explained(spec, message):

@@ -140,7 +140,10 @@ def test_augmentation_changes_the_adaptation_and_is_keyed(folder, paper_file, tm
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--data=nowhere"], "no file or folder nowhere"),
+        (["--data=another"], "--data is given 2 times"),
+        (["--episodes=1000000000"], "the limit is 100,000"),
+        (["--image_size=100000"], "the limit is 1,024"),
+        (["--window=0,4095"], "there are none; drop it"),
         (["--shots=9"], "'class0' has 12 images and an episode needs 13"),
         (["--ways=4"], "takes exactly 3 classes"),
         (["--grouping=by_label", "--query_mix=dirichlet"], "needs as many queries"),

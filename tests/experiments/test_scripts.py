@@ -19,9 +19,13 @@ def test_the_papers_experiments_run_in_miniature_and_resume(folder, tmp_path):
         assert row in tables
     assert len(list(tmp_path.glob("results/*/results.json"))) == 8
     assert (tmp_path / "report/figure.png").exists()
-    written = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/*.jsonl")}
+    # With their timings, which would differ if anything ran again.
+    written = {path: path.read_bytes() for path in tmp_path.glob("*/*/*.jsonl")}
     assert subprocess.check_output(command, text=True, encoding="utf-8") == tables
-    assert written == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/*/*.jsonl")}
+    assert written == {path: path.read_bytes() for path in tmp_path.glob("*/*/*.jsonl")}
+    other = tiny.write_classes(tmp_path / "other", seed=1)
+    refused = subprocess.run([*command, f"--source={other}"], capture_output=True, text=True)
+    assert refused.returncode and "holds a different run" in refused.stderr
 
 
 def test_a_researchers_own_head_trains_and_evaluates(anyway_file, tmp_path):

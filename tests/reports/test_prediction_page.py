@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from sbmtl_jax.data.levels import Levels
 from sbmtl_jax.reports import pages
 from sbmtl_jax.reports.prediction_page import PredictionPage
 
@@ -17,6 +18,7 @@ QUALITY = {
     ],
     "mislabelled": [{"name": "dog/7.jpg", "label": "dog", "suggested": "cat", "confidence": 0.9}],
     "conflicts": [{"names": ["cat/1.jpg", "dog/1.jpg"], "labels": ["cat", "dog"]}],
+    "near_copies": [["cat/2.jpg", "cat/2 copy.jpg"]],
 }
 
 
@@ -54,7 +56,7 @@ def test_the_order_of_the_images_does_not_matter(photo, written):
 def test_shows_quality_with_the_weakest_class_first(photo, written):
     text = written(filled(photo, []), QUALITY)
     assert re.findall(r"<tr><td>(\w+)</td>", text) == ["dog", "cat", "elk", "emu"]
-    for part in ("87.5%", "4-fold", "dog/7.jpg", "cat/1.jpg · dog/1.jpg"):
+    for part in ("87.5%", "4-fold", "dog/7.jpg", "cat/1.jpg · dog/1.jpg", "cat/2 copy.jpg"):
         assert part in text
     assert "too few" in written(filled(photo, []), QUALITY | {"balanced_accuracy": None})
 
@@ -71,9 +73,11 @@ def test_files_that_are_unreadable_or_gone_do_not_fail_the_page(photo, written):
 
 @pytest.mark.parametrize("count", [30, 1000])
 def test_stays_small_and_decodes_only_what_it_shows(tmp_path, photo, written, monkeypatch, count):
-    encoded = {size: pages.thumbnails([photo], size)[0] for size in (48, pages.THUMBNAIL_SIZE)}
+    encoded = {
+        size: pages.thumbnails([photo], Levels(), size)[0] for size in (48, pages.THUMBNAIL_SIZE)
+    }
     decoded = []
-    monkeypatch.setattr(pages, "_thumbnail", lambda p, size: decoded.append(p) or encoded[size])
+    monkeypatch.setattr(pages, "_thumbnail", lambda p, size, _: decoded.append(p) or encoded[size])
     classes = [f"a class with quite a long name, number {i}" for i in range(count)]
     page = PredictionPage(classes, "small", transductive=True)
     for i in range(100_000):

@@ -23,8 +23,8 @@ def test_a_model_comes_back_whole(tmp_path):
         (lambda content: content[:-100], "truncated"),
         (lambda content: b"", "truncated"),
         (lambda content: content[:-4] + b"\1\2\3\4", "checksum"),
-        (lambda content: content.replace(b'version\\": 2', b'version\\": 9'), "newer"),
-        (lambda content: content.replace(b"ScoreGNN", b"ScoreXYZ"), "part of its own"),
+        (lambda content: content.replace(b'version\\": 3', b'version\\": 9'), "newer"),
+        (lambda content: content.replace(b"0.01", b"0.02"), "checksum"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_cause(paper_file, tmp_path, damage, message):
