@@ -21,8 +21,11 @@ def workbook_records(path: Path) -> Records:
 
     try:
         with calamine.CalamineWorkbook.from_path(path) as book:
+            merged = path.suffix.lower() != ".ods"  # Calamine cannot tell them there.
             sheets = {
-                sheet.name: _sheet_rows(book.get_sheet_by_name(sheet.name))
+                sheet.name: _sheet_rows(
+                    book.get_sheet_by_name(sheet.name, load_merged_cells=merged)
+                )
                 for sheet in book.sheets_metadata
                 if sheet.typ == calamine.SheetTypeEnum.WorkSheet
                 and sheet.visible == calamine.SheetVisibleEnum.Visible

@@ -62,6 +62,10 @@ def keep_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None and (
         folder := cache_folder("compiled")
     ):
+        # A full disk leaves an entry without its time, over which JAX would trip in every run.
+        for entry in folder.glob("*-cache"):
+            if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+                entry.unlink(missing_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", 2**30)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

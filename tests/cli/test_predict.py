@@ -173,3 +173,30 @@ def test_the_estimate_says_which_classes_it_leaves_out(job, tmp_path, capsys):
         path.unlink()
     assert main(job) == 0
     assert "leaves out 1 of 6 classes" in capsys.readouterr().out
+
+
+def test_the_headline_and_the_suggestions_leave_out_what_is_labelled(job, tmp_path, capsys):
+    shutil.copytree("labelled", "new/done")
+    assert main(job) == 0
+    others = [float(row["confidence"]) for row in rows() if "done" not in row["path"]]
+    expected = f"Expected accuracy on this folder: {100 * sum(others) / 120:.0f}%"
+    assert capsys.readouterr().out.startswith(f"{expected} (the mean confidence on its 120 ")
+    suggestions = (tmp_path / "out.html").read_text().partition("<h2>Each class")[0]
+    assert "new/class" in suggestions and "new/done" not in suggestions
+
+
+def test_the_table_goes_to_standard_output_alone(job, tmp_path, capfdbinary):
+    assert main([*job, "--out=-"]) == 0
+    printed = capfdbinary.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} == {"labelled", "new"}
+    assert main(job) == 0 and printed == (tmp_path / "out.csv").read_bytes()
+
+
+def test_a_classifier_names_no_folder_of_this_machine(job, tmp_path, tmp_path_factory):
+    shutil.copy("labelled/class0/00.png", "labelled/class1/again.png")
+    rows = [f"{path},{path.parent.name}" for path in tmp_path.glob("labelled/*/*")]
+    (tmp_path / "new/labels.csv").write_text("\n".join(["image,label", *rows]))
+    assert main(["fit", "--support=new/labels.csv", job[3], "--out=saved"]) == 0
+    content = (tmp_path / "saved").read_bytes()
+    assert b"class1/again.png" in content
+    assert str(tmp_path_factory.getbasetemp()).encode() not in content

@@ -8,7 +8,7 @@ import pytest
 from sbmtl_jax.data import benchmark_classes as known
 from sbmtl_jax.data.benchmarks import identify
 from sbmtl_jax.data.sets import ImageSet, LabelColumns, number_values
-from sbmtl_jax.data.sources import open_images, validation_beside
+from sbmtl_jax.data.sources import open_images, open_labelled, validation_beside
 from sbmtl_jax.errors import InputError
 
 MINI = known.MINIIMAGENET
@@ -251,3 +251,8 @@ def test_real_class_folders(name):
     assert data.benchmark == (None if name == "flowers" else name)
     assert data.augmentation == (name if name in ("cropdisease", "chestx") else "default")
     assert np.bincount(data.labels).min() > 20
+
+
+def test_a_users_own_fit_loses_no_class_to_a_benchmarks_rules():
+    class_folders("mine", [*sorted(known.CROPDISEASE)[:6], "Background_without_leaves"])
+    assert [len(data.classes) for data in (open_images("mine"), open_labelled(["mine"]))] == [6, 7]

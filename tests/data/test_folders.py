@@ -133,3 +133,12 @@ def test_real_folders():
     assert np.bincount(read_class_folders(data / "flowers").labels).tolist() == [100] * 5
     with pytest.raises(InputError, match="splits"):
         read_class_folders(data / "source")
+
+
+@pytest.mark.parametrize("names", [("red fox", "red_fox"), ("fox", "fox "), ("1", "1.0")])
+def test_one_class_spelt_twice_is_not_two(tmp_path, names):
+    for name in names:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.png").touch()
+    with pytest.raises(InputError, match="differ only in case, spacing or notation"):
+        read_class_folders(tmp_path)

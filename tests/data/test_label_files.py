@@ -156,3 +156,13 @@ def test_wrong_flags_and_groups_are_named(read, flags, message):
 def test_a_name_that_fits_two_files_is_not_guessed(read):
     with pytest.raises(InputError, match=r"'a' could be new/a\.png or old/a\.jpg"):
         read("image,label\na,cat\nb,dog\n", files=["old/a.jpg", "new/a.png", "b.png"])
+
+
+@pytest.mark.parametrize("row", ["c.png", "images/c.png"])
+def test_a_missing_file_is_not_replaced_by_its_namesake(read, row):
+    text = f"image,label\n{row},cat\n" + "".join(
+        f"{row.replace('c.', name)},{label}\n" for name, label in (("a.", "cat"), ("b.", "dog"))
+    )
+    files = [row.replace("c.", "a."), row.replace("c.", "b."), f"old/{row}"]
+    with pytest.raises(InputError, match=r"line 2: there is no image .* may be another"):
+        read(text, files)

@@ -225,3 +225,10 @@ def test_tfds_is_imported_only_when_asked_for():
         "sys.exit('tensorflow_datasets' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_deep_images_are_prepared_under_one_window():
+    images = [np.full((4, 4), level, np.float32) for level in (280.5, 290.5, 300.5)]
+    data = ImageSet(images, np.arange(3, dtype=np.int32), tuple("abc"), list("xyz"))
+    prepare({"train": data}, Path("out"), 16)
+    assert [load_image(x, 16)[0, 0, 0] for x in open_images("out").images] == [21, 128, 234]

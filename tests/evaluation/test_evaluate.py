@@ -172,3 +172,24 @@ def test_changed_and_unreadable_images_stop_the_run(folder, anyway_file, plain, 
     image.write_bytes(image.read_bytes()[:40])
     assert main(command(data, anyway_file, tmp_path / "new")) == 2
     assert str(image) in capsys.readouterr().err and not (tmp_path / "new").exists()
+
+
+def test_exact_copies_count_once_and_near_ones_are_reported(folder, anyway_file, plain, tmp_path):
+    data = shutil.copytree(folder, tmp_path / "data")
+    for path in list(data.glob("*/0[0-4].png")):
+        shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
+    assert main(command(data, anyway_file, tmp_path / "exact")) == 0
+    np.testing.assert_array_equal(answers(tmp_path / "exact"), answers(plain))
+    assert json.loads((tmp_path / "exact/results.json").read_bytes())["copies"]["exact"] == 30
+
+    for path in data.glob("*/copy*"):
+        Image.open(path).point(lambda x: x + 1).save(path)
+    assert main(command(data, anyway_file, tmp_path / "near")) == 0
+    copies = json.loads((tmp_path / "near/results.json").read_bytes())["copies"]
+    assert copies["exact"] == 0 and copies["near"] > 10
+    assert ["class0/00.png", "class0/copy of 00.png"] in copies["examples"]
+
+
+def test_results_name_no_folder_of_this_machine(plain, tmp_path_factory):
+    for name in ("results.json", "report.html", "run.json"):
+        assert str(tmp_path_factory.getbasetemp()).encode() not in (plain / name).read_bytes()

@@ -64,3 +64,8 @@ def test_padding_changes_neither_the_batches_nor_the_number_of_steps():
     loop = InnerLoop(batch_size=4, epochs=4)
     adapt = jax.jit(lambda targets: fine_tune(loop, loss, START, targets, KEY))
     assert_close(adapt(np.pad(TARGETS, ((0, 10), (0, 2)))), adapt(TARGETS))
+
+
+def test_an_unknown_optimiser_is_refused():
+    with pytest.raises(ValueError, match="no 'adamw'"):
+        InnerLoop("adamw")

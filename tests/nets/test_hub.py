@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.pipeline import preprocess
 from sbmtl_jax.nets import hub as loader
 from sbmtl_jax.nets.resnet import Trunk
 from sbmtl_jax.runtime.devices import Compiled
+from sbmtl_jax.training.train import make_pipeline
 from tests import tiny
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 224, 224, 3), np.float32)
@@ -99,3 +102,11 @@ def test_an_unknown_family_is_named(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "convnext_tiny"}))
     with pytest.raises(InputError, match="of a kind that cannot be loaded"):
         loader.read_architecture(str(tmp_path))
+
+
+def test_an_encoders_own_pixel_mean_and_deviation_are_used(tmp_path):
+    stated = {"mean": [0.5] * 3, "std": [0.25] * 3}
+    config = {"architecture": "resnet18", "pretrained_cfg": stated}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (encoder,) = make_pipeline(TrainConfig(method="fast", encoders=(str(tmp_path),))).encoders
+    assert (preprocess(encoder, np.full((1, 2, 2, 3), 255), 2) == 2).all()

@@ -192,3 +192,9 @@ def test_the_pages_import_neither_jax_nor_matplotlib():
         "sys.exit(bool({'jax', 'matplotlib'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_command_keeps_a_file_that_it_did_not_write(tmp_path, save_results):
+    (tmp_path / "figure.png").write_text("mine")
+    assert main(["report", str(save_results("a")), f"--out={tmp_path}"]) == 2
+    assert (tmp_path / "figure.png").read_text() == "mine" and not (tmp_path / "tables.md").exists()

@@ -53,13 +53,21 @@ def test_the_key_holds_content_weights_preprocessing_and_precision():
     assert embed(model, precision="bfloat16")[1] == 7
 
 
-def test_a_damaged_entry_is_computed_again(tmp_path):
+@pytest.mark.parametrize("ending", [b"", b"nine more"])
+def test_a_damaged_entry_is_computed_again(tmp_path, ending):
     expected, _ = embed(tiny.anyway_model())
     entry = next(tmp_path.glob("features/*/*"))
-    entry.write_bytes(entry.read_bytes()[:-9])
+    entry.write_bytes(entry.read_bytes()[:-9] + ending)
     found, computed = embed(tiny.anyway_model())
     assert computed == 1
     np.testing.assert_equal(found, expected)
+
+
+def test_only_its_user_can_open_the_cache(tmp_path):
+    (tmp_path / "features").mkdir(0o755)
+    embed(tiny.anyway_model())
+    paths = [tmp_path / "features", *tmp_path.glob("features/*/*")]
+    assert len(paths) == 8 and not any(path.stat().st_mode & 0o077 for path in paths)
 
 
 def test_the_size_is_bounded_and_the_oldest_go_first(tmp_path):

@@ -40,3 +40,18 @@ def test_the_shipped_files_are_small_and_hold_todays_recipes(name):
     pipeline = model_file.build(header["pipeline"])
     assert path.stat().st_size < 10**6 and header["training"]["grouping"] == "single"
     assert pipeline == recipes.shipped(name, *((e.source, e.net) for e in pipeline.encoders))
+
+
+def test_a_pretrained_encoder_is_left_out_only_while_it_is_as_published(tmp_path, monkeypatch):
+    monkeypatch.setenv("SBMTL_ENCODERS", str(tiny.ROOT / "tests/released/encoders"))
+    model = model_file.load_model(tiny.ROOT / "tests/released/joint_model_2.safetensors")
+    assert "vit" not in model_file.pack_model(model)[1]["encoders"]
+    trained = model._replace(weights=tiny.shaken(model.weights))
+    monkeypatch.delenv("SBMTL_ENCODERS")
+    found = model_file.load_model(tiny.saved(trained, tmp_path)).weights["encoders"]["vit"]
+    np.testing.assert_equal(found["params"], trained.weights["encoders"]["vit"]["params"])
+
+
+def test_a_saved_model_names_the_revision_of_each_hub_encoder(hub, tmp_path):
+    header = model_file.read_header(tiny.saved(model_file.load_model("fast"), tmp_path), "model")
+    assert header["revisions"] == {"resnet": "491b427b45c94c7fb0e78b5474cc919aff584bbf"}

@@ -167,3 +167,22 @@ def test_the_any_way_gnn_trains_on_varied_episodes(folder, tmp_path):
         last["loss"] < first["loss"]
         and trained.weights["head"]["update"]["Dense_2"]["kernel"].any()
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--method=fast", "--width=8"], "--width does nothing with --method=fast"),
+        (["--method=fast", "--meta_steps=8"], "--meta_steps does nothing without the meta stage"),
+        (["--method=fast", "--inner_epochs=2"], "--inner_epochs does nothing for a model with no"),
+        (["--method=protonet", "--episodic_steps=8"], "without the episodic stage"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(hub, folder, tmp_path, capsys, flags, message):
+    assert main(["train", f"--data={folder}", f"--out={tmp_path}", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_model_records_only_the_settings_that_made_it(unbroken):
+    training = load_model(unbroken).training
+    assert training["meta_steps"] == 12 and not {"head_steps", "batch_size"} & set(training)
