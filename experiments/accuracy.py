@@ -13,6 +13,7 @@ from accuracy_tables import MIXES, tables
 from common import EXPORT, report_errors
 from sklearn.linear_model import LogisticRegression
 
+from sbmtl_jax import files
 from sbmtl_jax.config import EpisodeConfig, EvaluateConfig
 from sbmtl_jax.data.episodes import EpisodeSampler
 from sbmtl_jax.data.frames import Frames
@@ -21,9 +22,8 @@ from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.copies import drop_exact_copies
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.heads import SoftmaxSum
+from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
 from sbmtl_jax.method.pipeline import Model
-from sbmtl_jax.runtime import files
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.model_file import load_model
 
@@ -51,7 +51,6 @@ def load_models() -> dict[str, Model]:
 def distinct_frames(base: Model, data: ImageSet) -> Frames:
     """The images that an evaluation draws its episodes from."""
     frames = Frames(data, base.pipeline.frame_size)
-    frames.check(range(len(data)), lambda _: None)
     drop_exact_copies(frames)
     return frames
 

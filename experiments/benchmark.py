@@ -14,7 +14,7 @@ from absl import app, flags
 from benchmark_rows import ROWS
 from common import EXPORT, markdown, run_process, write_photos
 
-from sbmtl_jax.runtime import files
+from sbmtl_jax import files
 
 CHOSEN = flags.DEFINE_list("rows", list(ROWS), "The rows to run.")
 BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at these vmap sizes.")

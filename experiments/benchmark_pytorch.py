@@ -17,7 +17,7 @@ import pytorch_networks as networks
 import safetensors.numpy
 import torch
 import torch.nn.functional as F
-from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Row
+from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -39,7 +39,7 @@ def random_images(count: int, size: int, device: str) -> torch.Tensor:
     return torch.randn(count, size, size, 3, device=device).permute(0, 3, 1, 2)
 
 
-def episode_work(row: Row, rival: str, weights: dict, device: str):
+def episode_work(row: Job, rival: str, weights: dict, device: str):
     """Returns a function of the number of inner steps."""
     count, queries = WAYS * row.shots, QUERIES if row.kind == "episode" else TRAINING_QUERIES
     images = random_images(count + WAYS * queries, row.size, device)
@@ -102,7 +102,7 @@ def vit(images: torch.Tensor, params: dict, positions: torch.Tensor) -> torch.Te
     return norm(x[:, 0], params["norm"])
 
 
-def encoder(row: Row, weights: dict):
+def encoder(row: Job, weights: dict):
     variables = weights["encoders"][row.kind]
     if row.kind == "resnet":
         folded = networks.fold_norms(variables["params"], variables["statistics"])
@@ -141,7 +141,7 @@ def seconds(work, *arguments) -> float:
     return time.perf_counter() - start
 
 
-def measure(row: Row, rival: str, scratch: Path) -> dict:
+def measure(row: Job, rival: str, scratch: Path) -> dict:
     """Operations are counted on tensors that hold no data, with direct convolution."""
     weights, shapes = read_weights(scratch, DEVICE), read_weights(scratch, "meta")
     if row.kind in ("resnet", "vit"):

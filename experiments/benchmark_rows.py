@@ -6,7 +6,7 @@ WAYS, QUERIES, TRAINING_QUERIES, BATCH_SIZE, PHOTOS = 5, 15, 16, 16, 160
 
 
 @dataclasses.dataclass(frozen=True)
-class Row:
+class Job:
     """`repeats` episodes, steps or passes are timed. With more than one, a warm-up comes first."""
 
     title: str
@@ -26,26 +26,26 @@ class Row:
 
 _BOTH, _ALL = ("tuned", "compiled"), ("tuned", "compiled", "plain")
 ROWS = {
-    "episode_224": Row("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
-    "episode_84": Row("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
-    "shots_20": Row("20 shots, 84 px", "episode", 84, 20, repeats=2),
-    "shots_50": Row("50 shots, 84 px", "episode", 84, 50, repeats=2),
-    "augmented_20": Row("20 shots, augmented, 84 px", "episode", 84, 20, True, 2),
-    "augmented_50": Row(
+    "episode_224": Job("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
+    "episode_84": Job("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
+    "shots_20": Job("20 shots, 84 px", "episode", 84, 20, repeats=2),
+    "shots_50": Job("50 shots, 84 px", "episode", 84, 50, repeats=2),
+    "augmented_20": Job("20 shots, augmented, 84 px", "episode", 84, 20, True, 2),
+    "augmented_50": Job(
         "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, 2, inner_epochs=1
     ),
-    "meta": Row("meta-training step, 224 px", "meta", repeats=2, rivals=_BOTH),
-    "episodic": Row("episodic pre-training step, 224 px", "episodic", repeats=2, rivals=_BOTH),
-    "supervised": Row(
+    "meta": Job("meta-training step, 224 px", "meta", repeats=2, rivals=_BOTH),
+    "episodic": Job("episodic pre-training step, 224 px", "episodic", repeats=2, rivals=_BOTH),
+    "supervised": Job(
         "supervised step of 16 images, 224 px", "supervised", repeats=16, rivals=_BOTH
     ),
-    "resnet": Row("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_BOTH),
-    "vit": Row("DINOv2 features, a JPEG", "vit", rivals=_BOTH),
-    "fast": Row("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
-    "launch": Row("`sbmtl evaluate` to its first episode", "launch", rivals=()),
+    "resnet": Job("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_BOTH),
+    "vit": Job("DINOv2 features, a JPEG", "vit", rivals=_BOTH),
+    "fast": Job("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
+    "launch": Job("`sbmtl evaluate` to its first episode", "launch", rivals=()),
     # One inner epoch needs the memory of any number.
-    "memory_test": Row("50 shots, augmented, 224 px, 1 epoch", "episode", 224, 50, True, 1, (), 1),
-    "memory_meta": Row(
+    "memory_test": Job("50 shots, augmented, 224 px, 1 epoch", "episode", 224, 50, True, 1, (), 1),
+    "memory_meta": Job(
         "meta-training, 50 shots, 224 px, 1 epoch", "meta", 224, 50, False, 1, (), 1
     ),
 }

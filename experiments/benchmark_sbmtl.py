@@ -12,14 +12,13 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Row
+from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 from common import run_process
 
 from sbmtl_jax.config import EpisodeConfig, TrainConfig
 from sbmtl_jax.data.augment import PRESETS
 from sbmtl_jax.data.episodes import EpisodeSampler
 from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.episodes import Evaluator, Variant
 from sbmtl_jax.evaluation.results import describe_device, versions
@@ -58,28 +57,22 @@ def pretrained_shape(name: str) -> Pipeline:
     )
 
 
-def checked(data: ImageSet, size: int) -> Frames:
-    frames = Frames(data, size)
-    frames.check(range(len(data)), lambda _: None)
-    return frames
-
-
 def decoded(scratch: Path, size: int) -> Frames:
     """The photos as arrays, which is how PyTorch gets them."""
     data = open_images(scratch / "photos")
-    return checked(
+    return Frames(
         dataclasses.replace(data, images=list(Frames(data, size).load(range(len(data))))), size
     )
 
 
-def evaluator(model: Model, frames: Frames, row: Row, at_once: int | None = None) -> Evaluator:
+def evaluator(model: Model, frames: Frames, row: Job, at_once: int | None = None) -> Evaluator:
     sampler = EpisodeSampler(frames.data, EpisodeConfig(WAYS, row.shots, QUERIES), 0)
     variants = {"only": Variant(model.pipeline, model.weights["head"], sampler)}
     augmentation = PRESETS["default"] if row.augment else None
     return Evaluator(model, frames, variants, 0, PRECISION, augmentation, at_once)
 
 
-def episode(row: Row, scratch: Path, at_once: str | None = None) -> dict:
+def episode(row: Job, scratch: Path, at_once: str | None = None) -> dict:
     pipeline = recipes.sbmtl(image_size=row.size)
     if row.inner_epochs:
         pipeline = recipes.with_fine_tuning(pipeline, augmented_epochs=row.inner_epochs)
@@ -91,11 +84,11 @@ def episode(row: Row, scratch: Path, at_once: str | None = None) -> dict:
     return timed(lambda: list(results), count, lambda: list(itertools.islice(results, first)))
 
 
-def training_step(row: Row, scratch: Path) -> dict:
+def training_step(row: Job, scratch: Path) -> dict:
     episodes = EpisodeConfig(WAYS, row.shots, TRAINING_QUERIES)
     config = TrainConfig(episode=episodes, batch_size=BATCH_SIZE, inner_epochs=row.inner_epochs)
     pipeline = recipes.sbmtl(image_size=row.size)
-    run = stages.Run(config, pipeline, decoded(scratch, pipeline.frame_size), None)
+    run = stages.Training(config, pipeline, decoded(scratch, pipeline.frame_size), None)
     stage = getattr(stages, f"{row.kind}_stage")(run, random_model(pipeline, scratch).weights)
     model_file.write_file(scratch / "weights.safetensors", "model", {}, stage.weights)
     trainer = Trainer(stage, config)
@@ -104,7 +97,7 @@ def training_step(row: Row, scratch: Path) -> dict:
     return timed(lambda: [trainer.step(batch) for _ in range(row.repeats)], row.repeats, warm_up)
 
 
-def features(row: Row, scratch: Path) -> dict:
+def features(row: Job, scratch: Path) -> dict:
     pipeline = pretrained_shape("base")
     encoders = tuple(e for e in pipeline.encoders if e.name == row.kind)
     pipeline = dataclasses.replace(
@@ -112,7 +105,7 @@ def features(row: Row, scratch: Path) -> dict:
     )
     os.environ["SBMTL_CACHE_GB"] = "0"
     embedder = Embedder(random_model(pipeline, scratch), PRECISION)
-    frames = checked(open_images(scratch / "photos"), row.size)
+    frames = Frames(open_images(scratch / "photos"), row.size)
     images = list(range(PHOTOS)) * row.repeats
     return timed(
         lambda: list(embedder.embed_many(frames, images)),
@@ -121,7 +114,7 @@ def features(row: Row, scratch: Path) -> dict:
     )
 
 
-def fast(row: Row, scratch: Path) -> dict:
+def fast(row: Job, scratch: Path) -> dict:
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import scale
 
@@ -148,7 +141,7 @@ def fast(row: Row, scratch: Path) -> dict:
         return ours | {"rivals": {"scikit-learn": timed(regress, row.repeats, None)["seconds"]}}
 
 
-def launch(row: Row, scratch: Path) -> dict:
+def launch(row: Job, scratch: Path) -> dict:
     """Its seconds are with a warm compilation cache; a cold one adds the compile time."""
     with jax.default_device(jax.devices("cpu")[0]):
         model_file.save_model(random_model(recipes.sbmtl(), scratch), scratch / "paper.safetensors")

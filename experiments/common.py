@@ -13,8 +13,8 @@ import numpy as np
 from absl import flags
 from PIL import Image
 
+from sbmtl_jax import files
 from sbmtl_jax.errors import Diverged, InputError, Stopped
-from sbmtl_jax.runtime import files
 
 EXPORT = flags.DEFINE_string("export", None, "Also write small copies of the results here.")
 

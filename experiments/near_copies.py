@@ -36,7 +36,6 @@ def describe(embedders, images):
     """Each model's features of the images, and their thumbnails."""
     data = ImageSet(images, np.zeros(len(images), int), ("",), [""] * len(images))
     frames = Frames(data, 224)
-    frames.check(range(len(images)), lambda _: None)
     features = []
     for embedder in embedders:
         embedding = embedder.embed_indices(frames, range(len(images)))

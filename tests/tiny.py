@@ -14,7 +14,7 @@ from PIL import Image
 
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.encoders import ResNetViews
-from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.inner_loop import InnerLoop
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.runtime.devices import Compiled

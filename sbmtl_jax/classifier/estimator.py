@@ -17,16 +17,15 @@ from sbmtl_jax.classifier.labeller import Answer, Labeller, Outcome
 from sbmtl_jax.classifier.quality import cross_validate, with_shareable_names
 from sbmtl_jax.classifier.support import SupportSet, check_size, for_users
 from sbmtl_jax.config import MOST_SUPPORT_IMAGES, SHIPPED_MODELS, LabelConfig
-from sbmtl_jax.data.episodes import fingerprint
-from sbmtl_jax.data.images import ImageSource, UnreadableImage
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.forks import refuse_forked_worker
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.runtime.files import shareable
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):

@@ -9,9 +9,9 @@ from pathlib import Path
 from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.journal import Journal
 from sbmtl_jax.classifier.labeller import Answer
-from sbmtl_jax.data.episodes import fingerprint
-from sbmtl_jax.data.images import UnreadableImage
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.data.images.loading import UnreadableImage
+from sbmtl_jax.files import fingerprint
+from sbmtl_jax.progress import progress
 
 _SECONDS_BETWEEN_COMMITS = 2
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sbmtl_jax.data.images import ImageSource, as_numpy, is_array
+from sbmtl_jax.data.images.loading import ImageSource, as_numpy, is_array
 from sbmtl_jax.errors import InputError
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.runtime.files import checksum
+from sbmtl_jax.files import checksum, in_use
 
 
 class Journal:
@@ -54,9 +54,7 @@ def journal(out: Path) -> Iterator[Journal]:
                 database.commit()
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
-            raise InputError(
-                f"Another run is writing {out}; wait, or choose another --out."
-            ) from None
+            raise in_use(out) from None
         if error.sqlite_errorname.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
             raise OSError(f"Cannot write {path} ({error}); make room, and run again.") from None
         raise InputError(

@@ -13,17 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sbmtl_jax.data.frames import DECODERS, changed, chunked, digest, map_ahead
-from sbmtl_jax.data.images import ImageSource, UnreadableImage, load_image
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.frames import changed, digest
+from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_image
 from sbmtl_jax.errors import Diverged
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method.heads import ScoreGNN
+from sbmtl_jax.method.anyway.probe import Probe
+from sbmtl_jax.method.paper.score_gnn import ScoreGNN
 from sbmtl_jax.method.parts import hide_absent_classes
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.method.probe import Probe
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.threads import DECODERS, chunked, map_ahead
 from sbmtl_jax.types import Embedding, Evidence, State
 
 # The most queries that inform each other: as many as the shipped GNNs were trained on.

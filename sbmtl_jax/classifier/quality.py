@@ -7,8 +7,8 @@ import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
-from sbmtl_jax.runtime.files import shareable
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.files import shareable
+from sbmtl_jax.progress import progress
 
 _FOLDS, _FOLDS_OF_MANY = 5, 3
 # The share of ordinary images that are flagged as unfamiliar.

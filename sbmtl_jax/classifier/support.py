@@ -13,12 +13,11 @@ from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.branches import FineTune
-from sbmtl_jax.method.heads import ScoreGNN
+from sbmtl_jax.method.paper.fine_tune import FineTune
+from sbmtl_jax.method.paper.score_gnn import ScoreGNN
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.types import Embedding, State, Support, Weights
 
 # Past this, a fit costs more than compiling it, and its cost grows faster than the images.
@@ -83,8 +82,6 @@ class SupportSet:
     def __init__(self, model: Model, data: ImageSet, precision: str, seed: int) -> None:
         self.model, self.seed = model, seed
         frames = Frames(data, model.pipeline.frame_size)
-        with progress("checking the labelled images", len(data)) as advance:
-            frames.check(range(len(data)), advance)
         self.data, digests = frames.data, frames.digests
         pairs = {(digests[i], int(data.labels[i])): i for i in reversed(range(len(data)))}
         members: list[list[bytes]] = [[] for _ in data.classes]

@@ -35,9 +35,10 @@ def run(values: FlagValues) -> None:
     data = open_images(values.data, columns, flags.read_levels(values))
     EpisodeSampler(data, config.episode, config.seed)  # Names a short class before any download.
 
+    from sbmtl_jax import outputs
     from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
     from sbmtl_jax.reports.evaluation_page import write_evaluation_page
-    from sbmtl_jax.runtime import devices, model_file, outputs
+    from sbmtl_jax.runtime import devices, model_file
 
     devices.join_processes()
     model = model_file.load_model(values.model)

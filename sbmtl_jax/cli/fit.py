@@ -51,8 +51,9 @@ def fit(values: FlagValues) -> "FewShotClassifier":
 def run(values: FlagValues) -> None:
     flags.require(values, "support", "out")
 
+    from sbmtl_jax import outputs
     from sbmtl_jax.reports.predictions import quality_text
-    from sbmtl_jax.runtime import model_file, outputs
+    from sbmtl_jax.runtime import model_file
 
     out = Path(values.out).expanduser()
     outputs.check(out, functools.partial(model_file.is_intact, "classifier"))

@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.errors import InputError
 
 _DEFINERS: dict[type, Any] = {

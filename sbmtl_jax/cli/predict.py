@@ -50,8 +50,8 @@ def run(values: FlagValues) -> int:
         if values.classifier and values[name].present:
             raise InputError(f"--{name} is fixed when a --classifier is fitted; drop it.")
 
-    from sbmtl_jax.data.folders import find_images
-    from sbmtl_jax.runtime import outputs
+    from sbmtl_jax import outputs
+    from sbmtl_jax.data.labels.folders import find_images
 
     query = Path(values.query).expanduser()
     paths = [str(path) for path in find_images(query)]
@@ -89,8 +89,8 @@ def _classifier(values: FlagValues) -> "FewShotClassifier":
 
 
 def _to_files(classifier: "FewShotClassifier", query: Path, paths: list[str], out: Path) -> int:
+    from sbmtl_jax import outputs
     from sbmtl_jax.classifier.journal import journal
-    from sbmtl_jax.runtime import outputs
 
     with journal(out) as kept:
         with outputs.output(out) as table:
@@ -123,8 +123,8 @@ def _write_table(
 ) -> "PredictionPage":
     """Labels the images into `table`, and returns what the page needs of them."""
     from sbmtl_jax.classifier.folder import label_files
-    from sbmtl_jax.data.folders import relative_name
-    from sbmtl_jax.data.images import UnreadableImage
+    from sbmtl_jax.data.images.loading import UnreadableImage
+    from sbmtl_jax.data.labels.folders import relative_name
     from sbmtl_jax.reports.prediction_page import PredictionPage
     from sbmtl_jax.reports.predictions import PredictionTable
 

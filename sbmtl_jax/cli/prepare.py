@@ -37,9 +37,9 @@ def run(values: FlagValues) -> None:
             f"--out={out} is inside --data and would pass for a class; put it outside."
         )
 
-    from sbmtl_jax.data.prepared import prepare
     from sbmtl_jax.data.sources import open_images, validation_beside
-    from sbmtl_jax.runtime.progress import progress
+    from sbmtl_jax.data.tfds.prepared import prepare
+    from sbmtl_jax.progress import progress
 
     splits = {"train": open_images(values.data, columns, levels)}
     # Training on the prepared set must validate on the same classes as training on --data.

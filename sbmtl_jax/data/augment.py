@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-TEST_VIEWS = 17
+TEST_COPIES = 17
 _LUMA = (0.299, 0.587, 0.114)
 
 

@@ -1,8 +1,6 @@
 """Episodes, each a pure function of (seed, index)."""
 
 import dataclasses
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +9,7 @@ import numpy as np
 from sbmtl_jax.config import EpisodeConfig
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import fingerprint
 
 _GROUP_SPLITS_TO_TRY = 200
 _EPISODES_KEPT = 2000
@@ -146,12 +145,6 @@ def keep_classes(data: ImageSet, classes: np.ndarray, most: int | None = None) -
         labels=np.searchsorted(classes, data.labels[kept]).astype(np.int32),
         classes=tuple(data.classes[c] for c in classes),
     )
-
-
-def fingerprint(*parts: object) -> str:
-    """A short digest of values that JSON can hold, and of arrays."""
-    text = json.dumps(parts, sort_keys=True, default=lambda array: array.tolist())
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def data_fingerprint(data: ImageSet) -> str:

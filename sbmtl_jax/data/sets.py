@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from sbmtl_jax.data.images import ImageSource
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.images.loading import ImageSource
 
 
 @dataclasses.dataclass(frozen=True)

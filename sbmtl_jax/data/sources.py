@@ -8,16 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from sbmtl_jax.data import benchmarks, tfds_sets
-from sbmtl_jax.data.benchmark_classes import MINIIMAGENET
-from sbmtl_jax.data.benchmark_labels import read_benchmark_labels
-from sbmtl_jax.data.downloads import find_download, subfolders, top_folder
-from sbmtl_jax.data.folders import read_class_folders
-from sbmtl_jax.data.formats import format_by_name
-from sbmtl_jax.data.label_files import check_classes, has_label_column, read_label_file
-from sbmtl_jax.data.levels import Levels
-from sbmtl_jax.data.prepared import read_index
+from sbmtl_jax.data.benchmarks import rules
+from sbmtl_jax.data.benchmarks.classes import MINIIMAGENET
+from sbmtl_jax.data.benchmarks.downloads import find_download, subfolders, top_folder
+from sbmtl_jax.data.benchmarks.labels import read_benchmark_labels
+from sbmtl_jax.data.images.formats import format_by_name
+from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.labels.folders import read_class_folders
+from sbmtl_jax.data.labels.label_files import check_classes, has_label_column, read_label_file
 from sbmtl_jax.data.sets import ImageSet, LabelColumns, number_values, spelt_twice
+from sbmtl_jax.data.tfds import reading
+from sbmtl_jax.data.tfds.prepared import read_index
 from sbmtl_jax.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -68,9 +69,9 @@ def _open(
     if spec == "":  # An unset shell variable, which `Path` would take for the current folder.
         raise InputError(f"The path to the labelled images is empty; give {_CHOICES}.")
     path, split = _parse(spec)
-    if folder := tfds_sets.version_folder(path):
+    if folder := reading.version_folder(path):
         _refuse_columns(spec, columns)
-        return tfds_sets.read_tfds(folder, split, by_the_rules)
+        return reading.read_tfds(folder, split, by_the_rules)
     if not path.exists():
         raise InputError(f"There is no file or folder {path}; give {_CHOICES}.")
     found = find_download(path) if path.is_dir() else None
@@ -85,14 +86,14 @@ def _open(
     if path.is_dir():
         _refuse_columns(spec, columns)
         data = read_class_folders(path)
-        return benchmarks.apply_rules(data, split or "train") if by_the_rules or split else data
+        return rules.apply_rules(data, split or "train") if by_the_rules or split else data
     _refuse_other_files(path)
     if by_the_rules and (download := read_benchmark_labels(path, columns)):
         return download
     if not columns.image_folder and top_folder(path) != path.absolute().parent:
         columns = dataclasses.replace(columns, image_folder=str(top_folder(path)))
     data = read_label_file(path, columns, whole)
-    return benchmarks.identify(data) if by_the_rules else data
+    return rules.identify(data) if by_the_rules else data
 
 
 def _metadata_file(folder: Path, columns: LabelColumns) -> Path | None:
@@ -116,7 +117,7 @@ def validation_beside(spec: str | os.PathLike) -> str | Path | None:
     if split not in (None, "train"):
         return None
     whole = os.fspath(spec).removesuffix("#train") if split else os.fspath(spec)
-    if folder := tfds_sets.version_folder(path):
+    if folder := reading.version_folder(path):
         if (index := read_index(folder)) and "val" in index.splits:
             return f"{whole}#val"
     elif path.is_dir():
@@ -132,7 +133,7 @@ def _parse(spec: str | os.PathLike) -> tuple[Path, str | None]:
     place, _, split = text.rpartition("#")
     if isinstance(spec, str) and text.startswith("tfds:"):
         name = (place or text).removeprefix("tfds:")
-        return tfds_sets.find_by_name(name), split if place else None
+        return reading.find_by_name(name), split if place else None
     path = Path(text).expanduser()  # Shells leave the tilde in `--data=~/images` alone.
     if place and not path.exists() and Path(place).expanduser().is_dir():
         return Path(place).expanduser(), split
@@ -145,9 +146,9 @@ def _miniimagenet_split(found: Path | None, split: str) -> Path | None:
         return None
     if found.is_dir():
         classes = [folder.name for folder in subfolders(found)]
-        if benchmarks.is_whole_miniimagenet(classes):
+        if rules.is_whole_miniimagenet(classes):
             return found
-        if benchmarks.recognise(classes) != "miniimagenet":
+        if rules.recognise(classes) != "miniimagenet":
             return None
     if found.stem != "train":
         return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.near_copies import Likeness
-from sbmtl_jax.runtime.files import shareable
+from sbmtl_jax.files import shareable
 
 _CHECKED, _EXAMPLES = 1000, 24
 

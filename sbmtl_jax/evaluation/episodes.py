@@ -9,11 +9,12 @@ import numpy as np
 
 from sbmtl_jax.data.augment import Augmentation
 from sbmtl_jax.data.episodes import Episode, query_groups
-from sbmtl_jax.data.frames import Frames, chunked, map_ahead
-from sbmtl_jax.method.heads import SoftmaxSum
+from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes, episode_key
+from sbmtl_jax.threads import chunked, map_ahead
 
 Sampler = Callable[[int], Episode]
 

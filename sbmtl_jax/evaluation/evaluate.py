@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from sbmtl_jax import files, outputs
 from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, flat_settings
 from sbmtl_jax.data.augment import PRESETS
-from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint
+from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint
 from sbmtl_jax.data.frames import Frames, refuse_idle_window
 from sbmtl_jax.data.near_copies import Likeness
 from sbmtl_jax.data.sets import ImageSet
@@ -18,11 +19,12 @@ from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.evaluation.copies import drop_exact_copies, near_copies
 from sbmtl_jax.evaluation.episodes import Evaluator, Variant, used_images
 from sbmtl_jax.evaluation.results import describe_setup, summarize
+from sbmtl_jax.files import fingerprint
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.runtime import code, devices, files, model_file, outputs
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.progress import progress
+from sbmtl_jax.runtime import code, devices, model_file
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,8 +80,6 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
         files.check_run_folder(job.out, job.identity)
 
     frames = Frames(data, model.pipeline.frame_size)
-    with progress("checking images", len(data)) as advance:
-        frames.check(range(len(data)), advance)
     refuse_idle_window(data, frames)
     distinct = drop_exact_copies(frames)
     try:

@@ -12,11 +12,11 @@ import numpy as np
 from sbmtl_jax import __version__
 from sbmtl_jax.config import RESULTS_FORMAT
 from sbmtl_jax.data.episodes import Episode
-from sbmtl_jax.data.frames import CORES
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.evaluation import metrics
+from sbmtl_jax.files import shareable
 from sbmtl_jax.method.pipeline import Model
-from sbmtl_jax.runtime.files import shareable
+from sbmtl_jax.threads import CORES
 
 _MISTAKES = 24
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation, augment
+from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
 from sbmtl_jax.errors import check_choice
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
 from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
@@ -158,7 +158,7 @@ def embed_views(
             for name, outputs in embedding.items()
         }
 
-    copies = lax.map(one_copy, jax.random.split(key, TEST_VIEWS))
+    copies = lax.map(one_copy, jax.random.split(key, TEST_COPIES))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), copies)
 
 

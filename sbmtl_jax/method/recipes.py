@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Callable
 
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.method.anyway import AnyWayGNN
-from sbmtl_jax.method.branches import Features, FineTune, Prototypes
+from sbmtl_jax.method.anyway.gnn import AnyWayGNN
+from sbmtl_jax.method.anyway.probe import Probe
 from sbmtl_jax.method.encoders import ResNetEncoder, ResNetViews, ViTViews
-from sbmtl_jax.method.heads import ScoreGNN, SoftmaxSum
-from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.fine_tune import Features, FineTune, Prototypes
+from sbmtl_jax.method.paper.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.score_gnn import ScoreGNN, SoftmaxSum
 from sbmtl_jax.method.parts import Branch, Encoder
 from sbmtl_jax.method.pipeline import Pipeline
-from sbmtl_jax.method.probe import Probe
 from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.nets.vit import ViT
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sbmtl_jax.nets import winograd
+from sbmtl_jax.nets.cpu import winograd
 
 # On a CPU, XLA's convolution of maps this small is up to 100 times slower than a matrix product.
 _SMALL_MAP = 4

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.reports.pages import thumbnails, write_page
 from sbmtl_jax.reports.runs import reads_query_labels, run_name

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from sbmtl_jax.outputs import output
 from sbmtl_jax.reports import markdown, published
 from sbmtl_jax.reports.pages import shortened
 from sbmtl_jax.reports.paper_tables import (
@@ -20,9 +21,8 @@ from sbmtl_jax.reports.paper_tables import (
     paper_setting,
     quoted_name,
 )
-from sbmtl_jax.reports.rows import Row, arrange, by_setting
+from sbmtl_jax.reports.rows import Series, arrange, by_setting
 from sbmtl_jax.reports.runs import Run
-from sbmtl_jax.runtime.outputs import output
 
 OURS, READS_LABELS, QUOTED = "ours", "ours, reads query labels", "quoted from the paper"
 _STYLES: dict[str, dict] = {
@@ -79,7 +79,7 @@ def _benchmark_chart(runs: Sequence[Run]) -> Chart:
     return Chart(titles, bars, notes + _notes(runs))
 
 
-def _common_targets(rows: Sequence[Row], shots: int) -> tuple[str, ...]:
+def _common_targets(rows: Sequence[Series], shots: int) -> tuple[str, ...]:
     """The targets that most rows have, since means over different targets cannot be compared."""
     votes = collections.Counter(
         tuple(target for target in published.TARGETS if paper_setting(target, shots) in row.runs)
@@ -89,7 +89,7 @@ def _common_targets(rows: Sequence[Row], shots: int) -> tuple[str, ...]:
     return max(votes, key=lambda key: (votes[key], len(key)), default=tuple(published.TARGETS))
 
 
-def _mean(row: Row, targets: Sequence[str], shots: int) -> float | None:
+def _mean(row: Series, targets: Sequence[str], shots: int) -> float | None:
     settings = [paper_setting(target, shots) for target in targets]
     if not set(settings) <= set(row.runs):
         return None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from sbmtl_jax.data.benchmarks import BENCHMARKS
+from sbmtl_jax.data.benchmarks.rules import BENCHMARKS
 from sbmtl_jax.reports import published
 from sbmtl_jax.reports.runs import Estimate, Run
 

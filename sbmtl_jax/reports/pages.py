@@ -8,10 +8,10 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from sbmtl_jax.data.frames import DECODERS, map_ahead
-from sbmtl_jax.data.images import ImageSource, UnreadableImage, load_image
-from sbmtl_jax.data.levels import Levels
-from sbmtl_jax.runtime.outputs import write_text
+from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_image
+from sbmtl_jax.outputs import write_text
+from sbmtl_jax.threads import DECODERS, map_ahead
 
 THUMBNAIL_SIZE = 112
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from sbmtl_jax.reports import markdown, published
-from sbmtl_jax.reports.rows import Row, arrange
+from sbmtl_jax.reports.rows import Series, arrange
 from sbmtl_jax.reports.runs import METHOD_NAMES, Run, Setting
 
 RELEASED_CODE_NOTE = (
@@ -28,9 +28,9 @@ def on_the_benchmark(runs: Iterable[Run]) -> list[Run]:
     return [run for run in runs if run.benchmark and run.setting in columns]
 
 
-def interleaved(quoted: Iterable[str], rows: Sequence[Row]) -> list[str | Row]:
+def interleaved(quoted: Iterable[str], rows: Sequence[Series]) -> list[str | Series]:
     """Puts each row after the quoted name of its method, and the others last."""
-    merged: list[str | Row] = []
+    merged: list[str | Series] = []
     for name in quoted:
         merged += [name, *(row for row in rows if _paper_name(row.first) == name)]
     return merged + [row for row in rows if row not in merged]
@@ -87,7 +87,7 @@ def _table(
     columns: Sequence[Setting],
     quoted: Mapping[str, Sequence[str]],
     quoted_episodes: int,
-    rows: Sequence[Row],
+    rows: Sequence[Series],
     measure: str,
 ) -> str:
     lines = []

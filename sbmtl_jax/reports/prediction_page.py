@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.reports.pages import THUMBNAIL_SIZE, thumbnails, write_page
 
 _TO_LABEL, _UNREADABLE = 24, 100

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from sbmtl_jax import outputs
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.reports import markdown, run_tables
 from sbmtl_jax.reports.figure import chart, write_figure
 from sbmtl_jax.reports.paper_tables import on_the_benchmark, paper_tables
 from sbmtl_jax.reports.runs import find_runs
-from sbmtl_jax.runtime import outputs
 
 TABLES, FIGURE = "tables.md", "figure.png"
 

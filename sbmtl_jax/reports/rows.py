@@ -11,7 +11,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Row:
+class Series:
     """Runs of one method, encoder and image size, at most one in each setting."""
 
     name: str
@@ -45,7 +45,7 @@ def in_order(runs: Iterable[Run]) -> list[Run]:
     )
 
 
-def arrange(runs: Iterable[Run]) -> list[Row]:
+def arrange(runs: Iterable[Run]) -> list[Series]:
     kinds = _group_by(
         in_order(runs),
         lambda run: (run.name, run.reads_query_labels, run.image_size, run.encoder, run.pretrained),
@@ -53,7 +53,7 @@ def arrange(runs: Iterable[Run]) -> list[Row]:
     return [row for kind in kinds.values() for row in _separate(kind[0].name, kind)]
 
 
-def _separate(name: str, runs: list[Run]) -> list[Row]:
+def _separate(name: str, runs: list[Run]) -> list[Series]:
     """Splits runs that share a cell by the first detail in which they differ, and names it."""
     cells = [cell for _, cell in by_setting(runs)]
     for i in range(len(runs[0].details)):
@@ -61,7 +61,7 @@ def _separate(name: str, runs: list[Run]) -> list[Row]:
             return _split(name, runs, i)
     repeats = max(map(len, cells))
     return [
-        Row(
+        Series(
             name if repeats == 1 else f"{name}, repeat {i + 1}",
             {cell[i].setting: cell[i] for cell in cells if i < len(cell)},
         )
@@ -69,12 +69,12 @@ def _separate(name: str, runs: list[Run]) -> list[Row]:
     ]
 
 
-def _split(name: str, runs: list[Run], detail: int) -> list[Row]:
+def _split(name: str, runs: list[Run], detail: int) -> list[Series]:
     parts = _group_by(runs, lambda run: run.details[detail])
     return [row for text, part in parts.items() for row in _separate(f"{name}, {text}", part)]
 
 
-def full_name(row: Row, rows: Iterable[Row]) -> str:
+def full_name(row: Series, rows: Iterable[Series]) -> str:
     """The row's name, with its size and encoder if another row has the same name."""
     if all(other is row or other.name != row.name for other in rows):
         return row.name

@@ -8,7 +8,7 @@ import numpy as np
 from sbmtl_jax.evaluation.metrics import interval
 from sbmtl_jax.reports import markdown
 from sbmtl_jax.reports.markdown import PROTOCOL_COLUMNS, escaped, marked, measured, protocol
-from sbmtl_jax.reports.rows import Row, arrange, by_setting, full_name, in_order
+from sbmtl_jax.reports.rows import Series, arrange, by_setting, full_name, in_order
 from sbmtl_jax.reports.runs import Estimate, Run
 
 _GRAPHS = {
@@ -76,8 +76,8 @@ def paired_differences(runs: Sequence[Run]) -> str:
     )
 
 
-def _baselines(rows: Sequence[Row]) -> list[Row]:
-    def preference(row: Row) -> tuple:
+def _baselines(rows: Sequence[Series]) -> list[Series]:
+    def preference(row: Series) -> tuple:
         run, methods = row.first, _BASELINE_METHODS
         rank = methods.index(run.method) if run.method in methods else len(methods)
         return run.reads_query_labels, run.renamed, rank
@@ -91,7 +91,7 @@ def _baselines(rows: Sequence[Row]) -> list[Row]:
     return chosen
 
 
-def _pairs(rows: Sequence[Row]) -> str:
+def _pairs(rows: Sequence[Series]) -> str:
     def cell(run: Run, baseline: Run) -> str:
         if run is baseline:
             return ""

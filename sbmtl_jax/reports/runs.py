@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sbmtl_jax.config import RESULTS_FORMAT
-from sbmtl_jax.data.folders import find_files
+from sbmtl_jax.data.labels.folders import find_files
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.reports import published
 

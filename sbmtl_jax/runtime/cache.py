@@ -14,19 +14,20 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from sbmtl_jax.data.frames import DECODERS, Frames, chunked, map_ahead
+from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import cache_folder, checksum, replacing
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, run_encoder
+from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import code, devices
-from sbmtl_jax.runtime.files import cache_folder, checksum, replacing
 from sbmtl_jax.runtime.model_file import weights_fingerprint
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.threads import DECODERS, chunked, map_ahead
 from sbmtl_jax.types import Embedding
 
 _DEFAULT_GIGABYTES = 5
 _OUR_FILE = re.compile(r"[0-9a-f]{16,32}|\.[0-9a-f]{32}\.tmp")
-Row = dict[str, np.ndarray]
+Entry = dict[str, np.ndarray]
 
 
 class DiskCache:
@@ -41,7 +42,7 @@ class DiskCache:
         self._until_pruning = 0
         self._lock = threading.Lock()
 
-    def get(self, key: str) -> Row | None:
+    def get(self, key: str) -> Entry | None:
         path = self.folder / key[:2] / key
         try:
             entry = path.read_bytes() if self.limit else b""
@@ -53,7 +54,7 @@ class DiskCache:
             return None
         return safetensors.numpy.load(content)
 
-    def put(self, key: str, row: Row) -> None:
+    def put(self, key: str, row: Entry) -> None:
         # safetensors writes the memory as it lies, so a transposed array must be copied first.
         content = safetensors.numpy.save({k: np.asarray(x, order="C") for k, x in row.items()})
         content = checksum(key, content) + content
@@ -108,7 +109,7 @@ class Embedder:
         # Always a full chunk, so that an image's output does not depend on how many came with it.
         self.chunk = 4 if devices.on_cpu() else 128
         self._disk = disk_cache()
-        self._memory: dict[tuple, Row] = {}
+        self._memory: dict[tuple, Entry] = {}
         self._free_bytes = memory_bytes
         self._lock = threading.Lock()
         self._variables = {
@@ -156,7 +157,7 @@ class Embedder:
                 advance(len(jax.tree.leaves(chunk)[0]))
                 yield chunk
 
-    def _compute(self, encoder: Encoder, frames: np.ndarray) -> Row:
+    def _compute(self, encoder: Encoder, frames: np.ndarray) -> Entry:
         with self._lock:
             if encoder.name not in self._on_device:
                 self._on_device[encoder.name] = jax.device_put(self._variables[encoder.name])
@@ -175,13 +176,13 @@ class Embedder:
     def _key(self, name: str, digest: bytes) -> str:
         return hashlib.sha256(self._prefixes[name] + digest).hexdigest()[:32]
 
-    def _recall(self, name: str, digest: bytes) -> Row | None:
+    def _recall(self, name: str, digest: bytes) -> Entry | None:
         if (row := self._memory.get((name, digest))) is not None:
             return row
         row = self._disk.get(self._key(name, digest))
         return row and self._remember(name, digest, row)
 
-    def _remember(self, name: str, digest: bytes, row: Row) -> Row:
+    def _remember(self, name: str, digest: bytes, row: Entry) -> Entry:
         # Episodes draw images uniformly, so keeping the first that fit is as good as any policy.
         with self._lock:
             if self._free_bytes > 0:

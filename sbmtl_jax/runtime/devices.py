@@ -15,10 +15,10 @@ import threadpoolctl
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sbmtl_jax.data.frames import CORES
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import cache_folder
 from sbmtl_jax.forks import refuse_forked_worker
-from sbmtl_jax.runtime.files import cache_folder
+from sbmtl_jax.threads import CORES
 
 _AXIS = "episodes"
 _EVERYWHERE, _SPLIT = PartitionSpec(), PartitionSpec(_AXIS)

@@ -14,14 +14,13 @@ import safetensors
 import safetensors.numpy
 from flax import traverse_util
 
+from sbmtl_jax import outputs
 from sbmtl_jax.config import SHIPPED_MODELS
-from sbmtl_jax.data.episodes import fingerprint
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.method.recipes import BUILT_IN_PARTS
 from sbmtl_jax.nets import hub
-from sbmtl_jax.runtime import outputs
-from sbmtl_jax.runtime.files import shareable
 
 FORMAT_VERSION = 3
 SHIPPED_FOLDER = Path(__file__).parents[1] / "weights"

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from sbmtl_jax.data.augment import TEST_VIEWS, Augmentation
+from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method.branches import FineTune
+from sbmtl_jax.method.paper.fine_tune import FineTune
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
@@ -37,7 +37,7 @@ def episode_bytes(pipeline: Pipeline, support: int, queries: int, views: bool = 
     """A rough bound on the memory of one test episode. It only decides how many run at once."""
     pixels, tuned = pipeline.image_size**2, sum(isinstance(b, FineTune) for b in pipeline.branches)
     trunk = 0 if pipeline.statistics == "stored" else 64 * pixels * (support + queries)
-    extra = 8 * pixels * support * TEST_VIEWS * tuned if views else 0
+    extra = 8 * pixels * support * TEST_COPIES * tuned if views else 0
     return 2**25 + 2**27 * tuned + trunk + extra + 1000 * support**2
 
 

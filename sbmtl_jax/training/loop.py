@@ -17,12 +17,13 @@ import numpy as np
 import optax
 from flax import traverse_util
 
+from sbmtl_jax import files
 from sbmtl_jax.config import TrainConfig
-from sbmtl_jax.data.frames import DECODERS, map_ahead
 from sbmtl_jax.errors import Diverged, Stopped
-from sbmtl_jax.runtime import devices, files
+from sbmtl_jax.progress import progress
+from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.checkpoints import Checkpoints
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.threads import DECODERS, map_ahead
 from sbmtl_jax.types import Weights
 
 _STATISTICS_MOMENTUM = 0.9

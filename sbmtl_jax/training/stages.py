@@ -12,7 +12,7 @@ from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.evaluation.episodes import Evaluator, Variant, make_task
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.heads import ScoreGNN
+from sbmtl_jax.method.paper.score_gnn import ScoreGNN
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
 from sbmtl_jax.runtime import devices
@@ -28,7 +28,7 @@ _GRADIENT_MEMORY = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Training:
     """What every stage of a run draws on."""
 
     config: TrainConfig
@@ -68,7 +68,7 @@ class Run:
         return validate
 
 
-def supervised_stage(run: Run, weights: Weights) -> Stage:
+def supervised_stage(run: Training, weights: Weights) -> Stage:
     config, data, size = run.config, run.frames.data, run.pipeline.image_size
     encoder = recipes.whole(run.encoder(recipes.SUPERVISED))
     seed, batch = run.seed("supervised"), config.batch_size
@@ -96,7 +96,7 @@ def supervised_stage(run: Run, weights: Weights) -> Stage:
     )
 
 
-def episodic_stage(run: Run, weights: Weights) -> Stage:
+def episodic_stage(run: Training, weights: Weights) -> Stage:
     ways, name = run.config.episode.ways, recipes.EPISODIC
     pipeline = recipes.feature_gnn(run.encoder(name), ways, run.pipeline.image_size)
     start = {name: weights["encoders"][recipes.SUPERVISED if run.config.warm_start else name]}
@@ -104,7 +104,7 @@ def episodic_stage(run: Run, weights: Weights) -> Stage:
     return _on_episodes(run, "episodic", run.config.episodic_steps, pipeline, weights)
 
 
-def meta_stage(run: Run, weights: Weights) -> Stage:
+def meta_stage(run: Training, weights: Weights) -> Stage:
     config, pipeline = run.config, run.pipeline
     if config.inner_epochs is not None:
         pipeline = recipes.with_inner_epochs(pipeline, config.inner_epochs)
@@ -113,7 +113,9 @@ def meta_stage(run: Run, weights: Weights) -> Stage:
     return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)
 
 
-def _on_episodes(run: Run, name: str, steps: int, pipeline: Pipeline, weights: Weights) -> Stage:
+def _on_episodes(
+    run: Training, name: str, steps: int, pipeline: Pipeline, weights: Weights
+) -> Stage:
     config, seed = run.config, run.seed(name)
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
 

@@ -7,26 +7,27 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from sbmtl_jax.data.episodes import EpisodeSampler, fingerprint, query_groups
-from sbmtl_jax.data.frames import map_ahead
+from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
 from sbmtl_jax.evaluation.episodes import make_task
+from sbmtl_jax.files import fingerprint
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.heads import SoftmaxSum
+from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import disk_cache
-from sbmtl_jax.runtime.progress import progress
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes
+from sbmtl_jax.threads import map_ahead
 from sbmtl_jax.training import losses, varied
 from sbmtl_jax.training.loop import Stage
-from sbmtl_jax.training.stages import Run
+from sbmtl_jax.training.stages import Training
 from sbmtl_jax.types import Evidence, Graph, Scores, Weights
 
 Example = tuple[Evidence, np.ndarray]
 
 
-def head_stage(run: Run, weights: Weights) -> Stage:
+def head_stage(run: Training, weights: Weights) -> Stage:
     config = run.config
     pipeline = recipes.with_inner_epochs(run.pipeline, config.inner_epochs)
     model = Model(pipeline, weights, {})
@@ -37,7 +38,7 @@ def head_stage(run: Run, weights: Weights) -> Stage:
     return Stage("head", config.head_steps, weights, ("head",), draw, loss, validate, size)
 
 
-def _fixed_examples(run: Run, model: Model) -> Callable[[int], Example]:
+def _fixed_examples(run: Training, model: Model) -> Callable[[int], Example]:
     config, seed = run.config, run.seed("head")
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
     episodes = [sampler(index) for index in range(config.head_episodes)]
@@ -61,7 +62,7 @@ def _fixed_examples(run: Run, model: Model) -> Callable[[int], Example]:
     return draw
 
 
-def _varied_examples(run: Run, model: Model) -> Callable[[int], Example]:
+def _varied_examples(run: Training, model: Model) -> Callable[[int], Example]:
     config, seed = run.config, run.seed("head")
     pools = [
         varied.draw_pool(run.frames.data, config.episode, seed, index)
@@ -79,7 +80,7 @@ def _varied_examples(run: Run, model: Model) -> Callable[[int], Example]:
     return draw
 
 
-def stored_scores(run: Run, model: Model, tasks: list[Task]) -> list[dict[str, Scores]]:
+def stored_scores(run: Training, model: Model, tasks: list[Task]) -> list[dict[str, Scores]]:
     """Returns each task's branch scores. Runs that share a branch share them, through the cache."""
     precision = devices.resolve_precision(run.config.precision)
     by_branch = {
@@ -90,7 +91,7 @@ def stored_scores(run: Run, model: Model, tasks: list[Task]) -> list[dict[str, S
 
 
 def _branch_scores(
-    run: Run, model: Model, branch: Branch, tasks: list[Task], precision: str
+    run: Training, model: Model, branch: Branch, tasks: list[Task], precision: str
 ) -> list[Scores]:
     pipeline = dataclasses.replace(model.pipeline, branches=(branch,), head=SoftmaxSum())
     weights = {

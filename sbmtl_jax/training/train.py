@@ -8,21 +8,22 @@ from pathlib import Path
 
 import numpy as np
 
+from sbmtl_jax import files
 from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
-from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, fingerprint, keep_classes
+from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, keep_classes
 from sbmtl_jax.data.frames import Frames, refuse_idle_window
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import Diverged, InputError
+from sbmtl_jax.files import fingerprint
 from sbmtl_jax.method import recipes
 from sbmtl_jax.method.encoders import ResNetEncoder
-from sbmtl_jax.method.heads import SoftmaxSum
-from sbmtl_jax.method.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets import hub
 from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.nets.vit import ViT
-from sbmtl_jax.runtime import code, devices, files, model_file
-from sbmtl_jax.runtime.progress import progress
+from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.training import settings, stages
 from sbmtl_jax.training.loop import run_stage
 from sbmtl_jax.training.stored_scores import head_stage
@@ -102,12 +103,12 @@ def train(
         pretrained = {name: variables for name, (variables, _) in read.items()}
         identity["pretrained"] = {name: checksum for name, (_, checksum) in read.items()}
         weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
-    frames = _checked(data, pipeline)
+    frames = Frames(data, pipeline.frame_size)
     refuse_idle_window(data, frames)
     if validation:
         validation = dataclasses.replace(validation, levels=frames.data.levels)
-    run = stages.Run(
-        config, pipeline, frames, _checked(validation, pipeline) if validation else None
+    run = stages.Training(
+        config, pipeline, frames, Frames(validation, pipeline.frame_size) if validation else None
     )
     identity |= dataclasses.asdict(frames.data.levels)
     identity["code"] = code.of_model(Model(pipeline, weights, {}), config.episode)
@@ -237,10 +238,3 @@ def _identity(
         "data": data_fingerprint(data),
         "validation_data": validation and data_fingerprint(validation),
     }
-
-
-def _checked(data: ImageSet, pipeline: Pipeline) -> Frames:
-    frames = Frames(data, pipeline.frame_size)
-    with progress("checking images", len(data)) as advance:
-        frames.check(range(len(data)), advance)
-    return frames

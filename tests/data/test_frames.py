@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 
@@ -14,7 +14,6 @@ def checked(images, **levels):
     names = [str(i) for i in range(len(images))]
     data = ImageSet(images, np.zeros(len(images), int), ("a",), names, levels=Levels(**levels))
     frames = Frames(data, 16)
-    frames.check(range(len(images)), lambda _: None)
     return frames
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from sbmtl_jax.data.images import load_image
+from sbmtl_jax.data.images.loading import load_image
 from sbmtl_jax.data.sets import LabelColumns
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.errors import InputError

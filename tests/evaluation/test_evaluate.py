@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sbmtl_jax import files
 from sbmtl_jax.cli.main import main
 from sbmtl_jax.config import EpisodeConfig, EvaluateConfig
 from sbmtl_jax.data.episodes import EpisodeSampler
@@ -15,7 +16,6 @@ from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.episodes import Evaluator, Variant
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate, evaluate_together
-from sbmtl_jax.runtime import files
 from tests import tiny
 
 EPISODE = EpisodeConfig(ways=3, shots=2, queries=4)
@@ -36,7 +36,6 @@ def falsified(episode):
 def logits_by_image(folder, model, change, grouping="single"):
     data = open_images(folder)
     frames, sampler = Frames(data, model.pipeline.frame_size), EpisodeSampler(data, EPISODE, 0)
-    frames.check(range(len(data)), lambda _: None)
     variant = Variant(model.pipeline, model.weights["head"], lambda i: change(sampler(i)), grouping)
     evaluator = Evaluator(model, frames, {"only": variant}, seed=0)
     return np.stack(

@@ -8,7 +8,7 @@ import pytest
 
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.probe import Probe, _evening
+from sbmtl_jax.method.anyway.probe import Probe, _evening
 from sbmtl_jax.types import Support
 from tests import tiny
 from tests.tiny import assert_close

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 
-from sbmtl_jax.method.inner_loop import InnerLoop, draw_batches, fine_tune, make_optimizer
+from sbmtl_jax.method.paper.inner_loop import InnerLoop, draw_batches, fine_tune, make_optimizer
 from tests.tiny import assert_close
 
 KEY = jax.random.key(0)

@@ -13,8 +13,8 @@ from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.evaluate import evaluate
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.branches import Prototypes
-from sbmtl_jax.method.heads import SoftmaxSum
+from sbmtl_jax.method.paper.fine_tune import Prototypes
+from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.types import Support
 from tests import tiny

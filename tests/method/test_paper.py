@@ -8,7 +8,7 @@ import pytest
 
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method import recipes
-from sbmtl_jax.method.inner_loop import draw_batches
+from sbmtl_jax.method.paper.inner_loop import draw_batches
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.training.losses import TrainingEpisode, cross_entropy, query_loss
 from sbmtl_jax.types import Support

@@ -3,7 +3,8 @@ import functools
 import jax
 import pytest
 
-from sbmtl_jax.nets import convolution, winograd
+from sbmtl_jax.nets import convolution
+from sbmtl_jax.nets.cpu import winograd
 from sbmtl_jax.runtime.devices import Compiled
 from tests.tiny import assert_close, normal, with_gradients
 

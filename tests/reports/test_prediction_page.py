@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from sbmtl_jax.data.levels import Levels
+from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.reports import pages
 from sbmtl_jax.reports.prediction_page import PredictionPage
 

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+from sbmtl_jax import files
 from sbmtl_jax.cli.flags import from_flagfile
 from sbmtl_jax.cli.main import main
 from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.errors import Diverged
-from sbmtl_jax.runtime import files
 from sbmtl_jax.runtime.model_file import load_model
 from sbmtl_jax.training.train import train
 from tests import tiny

@@ -1,0 +1,1 @@
+"""The benchmark's five sets, as they are downloaded."""

@@ -1,0 +1,1 @@
+"""From files and arrays to squares of 8-bit RGB."""

@@ -1,0 +1,1 @@
+"""From class folders and label files to labelled sets."""

@@ -1,0 +1,1 @@
+"""TensorFlow Datasets, read and written without TensorFlow."""

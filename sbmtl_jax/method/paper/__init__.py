@@ -1,0 +1,1 @@
+"""SB-MTL, as published."""

@@ -1,0 +1,1 @@
+"""The forms of a few layers that suit a CPU. Each equals its plain form, to rounding."""
