@@ -21,9 +21,9 @@ from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.copies import drop_exact_copies
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
-from sbmtl_jax.method import recipes
-from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
+from sbmtl_jax.method import edits
 from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.softmax_sum import SoftmaxSum
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.model_file import load_model
 
@@ -41,9 +41,9 @@ def load_models() -> dict[str, Model]:
     for name in ("small", "fast"):
         model = load_model(name)
         models[name] = model._replace(weights={**base.weights, "head": model.weights["head"]})
-    tuned = dataclasses.replace(recipes.with_branches(base.pipeline, "tuned"), head=SoftmaxSum())
+    tuned = dataclasses.replace(edits.with_branches(base.pipeline, "tuned"), head=SoftmaxSum())
     return models | {
-        "joint_probe": base._replace(pipeline=recipes.with_branches(base.pipeline, "joint_probe")),
+        "joint_probe": base._replace(pipeline=edits.with_branches(base.pipeline, "joint_probe")),
         "tuned": base._replace(pipeline=tuned),
     }
 

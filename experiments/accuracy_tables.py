@@ -1,9 +1,9 @@
 """The tables of docs/accuracy.md, from what accuracy.py measured."""
 
 import numpy as np
-from common import markdown
 
 from sbmtl_jax.evaluation.metrics import interval
+from sbmtl_jax.reports.markdown import table
 
 MIXES = {
     "balanced": {},
@@ -37,7 +37,7 @@ def _table(cells: Cells, columns: dict, sign: str = "") -> str:
             spread = np.linalg.norm([interval(x) for x in values]) / len(values)
             means.append(f"**{np.mean([x.mean() for x in values]):{sign}.1f}** ± {spread:.1f}")
         rows.append([f"**mean of {len(benchmark)} cells**", "", *means])
-    return markdown(["data", "shots", *columns], rows)
+    return table(["data", "shots", *columns], rows)
 
 
 def _of(*row: str):
@@ -81,6 +81,6 @@ def tables(cells: Cells) -> str:
         "What each part adds": _table(cells, ablation, "+"),
         "The GNN's gain by query mix: `base`": _table(mixed, _by_mix("base"), "+"),
         "The GNN's gain by query mix: `small`": _table(mixed, _by_mix("small"), "+"),
-        "Expected calibration error": markdown(["data", "shots", *list(main)[1:]], calibration),
+        "Expected calibration error": table(["data", "shots", *list(main)[1:]], calibration),
     }
     return "\n\n".join(f"## {title}\n\n{table}" for title, table in sections.items())

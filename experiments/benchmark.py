@@ -12,9 +12,10 @@ from pathlib import Path
 
 from absl import app, flags
 from benchmark_rows import ROWS
-from common import EXPORT, markdown, run_process, write_photos
+from common import EXPORT, run_process, write_photos
 
 from sbmtl_jax import files
+from sbmtl_jax.reports.markdown import table
 
 CHOSEN = flags.DEFINE_list("rows", list(ROWS), "The rows to run.")
 BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at these vmap sizes.")
@@ -72,10 +73,10 @@ def fill(results: dict, scratch: Path) -> None:
     for size in BATCH_SIZES.value:
         found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
         print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second\n", flush=True)
-    print(markdown(HEADER, []))
+    print(table(HEADER, []))
     for name in CHOSEN.value:
         results[name] = measure_row(name, scratch)
-        line, _ = markdown(cells(name, results[name], results["rate"]), []).splitlines()
+        line, _ = table(cells(name, results[name], results["rate"]), []).splitlines()
         print(line, flush=True)
 
 

@@ -1,6 +1,7 @@
 """The work that benchmark.py times, as both sides see it."""
 
 import dataclasses
+import math
 
 WAYS, QUERIES, TRAINING_QUERIES, BATCH_SIZE, PHOTOS = 5, 15, 16, 16, 160
 
@@ -21,7 +22,7 @@ class Job:
     @property
     def inner_steps(self) -> int:
         epochs, copies = (5, 18) if self.augment else (15, 1)
-        return -(-(self.inner_epochs or epochs) * copies * WAYS * self.shots // 8)
+        return math.ceil((self.inner_epochs or epochs) * copies * WAYS * self.shots / 8)
 
 
 _BOTH, _ALL = ("tuned", "compiled"), ("tuned", "compiled", "plain")

@@ -20,18 +20,25 @@ from sbmtl_jax.data.augment import PRESETS
 from sbmtl_jax.data.episodes import EpisodeSampler
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sources import open_images
-from sbmtl_jax.evaluation.episodes import Evaluator, Variant
+from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, predict_episodes
 from sbmtl_jax.evaluation.results import describe_device, versions
-from sbmtl_jax.method import recipes
+from sbmtl_jax.method import edits
+from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.encoders import ResNetViews, ViTViews
+from sbmtl_jax.method.paper import recipes
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.resnet import ResNet
-from sbmtl_jax.nets.vit import ViT
 from sbmtl_jax.runtime import devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.runtime.runner import Runner, episode_bytes
 from sbmtl_jax.training import stages
 from sbmtl_jax.training.loop import Trainer
 
 PRECISION = devices.resolve_precision("auto")
+ENCODERS = {
+    "resnet": ResNetViews(name="resnet", net=ResNet((2, 2, 2, 2)), frozen=True),
+    "vit": ViTViews(name="vit", frozen=True),
+}
 
 
 def timed(work: Callable[[], object], count: int, warm_up: Callable[[], object] | None) -> dict:
@@ -51,12 +58,6 @@ def random_model(pipeline: Pipeline, scratch: Path) -> Model:
     return model
 
 
-def pretrained_shape(name: str) -> Pipeline:
-    return recipes.shipped(
-        name, ("", ResNet((2, 2, 2, 2))), ("", ViT()) if name == "base" else None
-    )
-
-
 def decoded(scratch: Path, size: int) -> Frames:
     """The photos as arrays, which is how PyTorch gets them."""
     data = open_images(scratch / "photos")
@@ -65,22 +66,28 @@ def decoded(scratch: Path, size: int) -> Frames:
     )
 
 
-def evaluator(model: Model, frames: Frames, row: Job, at_once: int | None = None) -> Evaluator:
+def predictor(
+    model: Model, frames: Frames, row: Job, at_once: int | None
+) -> tuple[Callable, Variant]:
+    """A function from a number of episodes to their logits."""
     sampler = EpisodeSampler(frames.data, EpisodeConfig(WAYS, row.shots, QUERIES), 0)
-    variants = {"only": Variant(model.pipeline, model.weights["head"], sampler)}
-    augmentation = PRESETS["default"] if row.augment else None
-    return Evaluator(model, frames, variants, 0, PRECISION, augmentation, at_once)
+    variant = Variant(model.pipeline, model.weights["head"], sampler)
+    runner = Runner(model, frames, PRECISION, PRESETS["default"] if row.augment else None)
+    runner.embed_all(range(len(frames.data)))
+    return lambda count: predict_episodes(runner, [variant], range(count), 0, at_once), variant
 
 
 def episode(row: Job, scratch: Path, at_once: str | None = None) -> dict:
     pipeline = recipes.sbmtl(image_size=row.size)
     if row.inner_epochs:
-        pipeline = recipes.with_fine_tuning(pipeline, augmented_epochs=row.inner_epochs)
+        pipeline = edits.with_loop(pipeline, augmented_epochs=row.inner_epochs)
     frames = decoded(scratch, pipeline.frame_size)
-    run = evaluator(random_model(pipeline, scratch), frames, row, at_once and int(at_once))
-    # The evaluator takes its first round alone, which is the warm-up.
-    count, first = row.repeats * run.at_once, run.at_once * (row.repeats > 1)
-    results = run.logits(range(first + count))
+    size = episode_bytes(pipeline, WAYS * row.shots, WAYS * QUERIES, row.augment)
+    at_once = int(at_once or devices.episodes_at_once(size))
+    predict, _ = predictor(random_model(pipeline, scratch), frames, row, at_once)
+    # The first round runs alone, and is the warm-up.
+    count, first = row.repeats * at_once, at_once * (row.repeats > 1)
+    results = predict(first + count)
     return timed(lambda: list(results), count, lambda: list(itertools.islice(results, first)))
 
 
@@ -98,11 +105,7 @@ def training_step(row: Job, scratch: Path) -> dict:
 
 
 def features(row: Job, scratch: Path) -> dict:
-    pipeline = pretrained_shape("base")
-    encoders = tuple(e for e in pipeline.encoders if e.name == row.kind)
-    pipeline = dataclasses.replace(
-        pipeline, branches=(dataclasses.replace(pipeline.branches[0], encoders=encoders),)
-    )
+    pipeline = anyway([ENCODERS[row.kind]], fine_tunes=False)
     os.environ["SBMTL_CACHE_GB"] = "0"
     embedder = Embedder(random_model(pipeline, scratch), PRECISION)
     frames = Frames(open_images(scratch / "photos"), row.size)
@@ -118,18 +121,14 @@ def fast(row: Job, scratch: Path) -> dict:
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import scale
 
-    model, frames = random_model(pretrained_shape("fast"), scratch), decoded(scratch, row.size)
-    run = evaluator(model, frames, row)
-    run.embed_images(range(row.repeats))
-    ours = timed(
-        lambda: list(run.logits(range(row.repeats))),
-        row.repeats,
-        lambda: list(run.logits(range(run.at_once))),
-    )
+    model = random_model(anyway([ENCODERS["resnet"]], fine_tunes=False), scratch)
+    frames = decoded(scratch, row.size)
+    predict, variant = predictor(model, frames, row, None)
+    ours = timed(lambda: list(predict(row.repeats)), row.repeats, lambda: list(predict(64)))
     # The rival reads the last layer alone, a fifteenth of the features. Scaled, it converges soon.
     embedding = Embedder(model, PRECISION).embed_indices(frames, range(len(frames.data)))
     x = scale(embedding["resnet"]["views"][:, -512:].astype(float))
-    episodes = [run.episode("only", index) for index in range(row.repeats)]
+    episodes = [in_pixel_order(variant.sampler(index), frames) for index in range(row.repeats)]
 
     def regress() -> None:
         for e in episodes:

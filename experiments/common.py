@@ -42,11 +42,6 @@ def report_errors(main: Callable[[list[str]], None]) -> Callable[[list[str]], No
     return run
 
 
-def markdown(header: list, rows: list[list]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
-
-
 def write_photos(folder: Path, classes: int, count: int, size=(500, 375), seed: int = 0) -> Path:
     """Writes class folders of distinct JPEGs: a smooth pattern for each class, under noise."""
     for label in range(classes):

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from common import markdown, report_errors
+from common import report_errors
 from made_copies import COPIES
 from PIL import Image
 
 from sbmtl_jax import FewShotClassifier, load_model
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.metrics import interval
+from sbmtl_jax.reports.markdown import table
 
 DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
 TRIALS = flags.DEFINE_integer("trials", 2, "For each set.")
@@ -82,7 +83,7 @@ def main(_: list[str]) -> None:
 
     columns = list(next(iter(values.values()))[0])
     rows = [[row, *(cell(trials, column) for column in columns)] for row, trials in values.items()]
-    print(markdown(["labels", *columns], rows))
+    print(table(["labels", *columns], rows))
 
 
 if __name__ == "__main__":

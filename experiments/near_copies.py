@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from common import markdown, report_errors
+from common import report_errors
 from made_copies import COPIES
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -19,6 +19,7 @@ from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.near_copies import Likeness
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import open_images
+from sbmtl_jax.reports.markdown import table
 from sbmtl_jax.runtime.cache import Embedder
 
 DATA = flags.DEFINE_list("data", None, "Three or more data sets.", required=True)
@@ -94,7 +95,7 @@ def main(_: list[str]) -> None:
         [kind, (kinds == kind).sum(), f"{100 * flagged[kinds == kind].mean():.1f}"]
         for kind in np.unique(kinds)
     ]
-    print(markdown(["pair", "pairs", "% taken for copies, on held-out sets"], rows))
+    print(table(["pair", "pairs", "% taken for copies, on held-out sets"], rows))
     weights, bias = fit(terms, copies)
     print(f"\nWEIGHTS, BIAS = {tuple(weights.round(2).tolist())}, {bias:.2f}")
 

@@ -9,12 +9,7 @@ from pathlib import Path
 
 import flax.linen as nn
 
-from sbmtl_jax.config import EvaluateConfig, TrainConfig
-from sbmtl_jax.data.sources import open_images
-from sbmtl_jax.evaluation.evaluate import evaluate
-from sbmtl_jax.method.parts import Head
-from sbmtl_jax.runtime.model_file import load_model
-from sbmtl_jax.training.train import train
+from sbmtl_jax import EvaluateConfig, Head, TrainConfig, evaluate, load_model, open_images, train
 
 
 class WeightedSum(Head):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from common import markdown, report_errors
+from common import report_errors
 from sklearn.metrics import roc_auc_score
 
 from sbmtl_jax import FewShotClassifier, load_model
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.metrics import interval
+from sbmtl_jax.reports.markdown import table
 
 DATA = flags.DEFINE_list("data", None, "Two or more data sets.", required=True)
 MODEL = flags.DEFINE_string("model", "base", "The model.")
@@ -82,7 +83,7 @@ def main(_: list[str]) -> None:
         columns[Path(spec).name] = [
             f"{np.mean(x):.1f} ± {interval(x):.1f}" for x in values.values()
         ]
-    print(markdown(["", *columns], list(zip(values, *columns.values(), strict=True))))
+    print(table(["", *columns], list(zip(values, *columns.values(), strict=True))))
 
 
 if __name__ == "__main__":

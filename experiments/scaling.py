@@ -11,8 +11,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from common import markdown, run_process, write_photos
+from common import run_process, write_photos
 
+from sbmtl_jax.reports.markdown import table
 from sbmtl_jax.runtime.model_file import load_model, save_model
 
 IN_PYTHON = """
@@ -62,7 +63,7 @@ def main() -> None:
         "evaluate 2-way 1-shot at 160 px": f"{fast} --ways=2 --shots=1 --image_size=160",
         "evaluate 100-way 5-shot": f"{fast} --ways=100",
     }
-    print(markdown(["job", "seconds", "peak GB"], []))
+    print(table(["job", "seconds", "peak GB"], []))
     for title, command in jobs.items():
         _, seconds, peak = run_process("-m", "sbmtl_jax", *command.split(), SBMTL_CACHE="cache")
         print(f"| {title} | {seconds:.1f} | {peak:.2f} |", flush=True)

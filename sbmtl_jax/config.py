@@ -14,7 +14,8 @@ SHIPPED_MODELS = ("base", "small", "fast")
 STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
 PRECISIONS = ("auto", "float32", "bfloat16")
-METHODS = ("sbmtl", "linear_mtl", "transft", "ft_last1", "protonet")
+METHOD_HELP = "A method to run on the model's encoders, in place of its own."
+ENCODERS_HELP = "Hub names, folders or safetensors files, in place of the model's own encoders."
 
 
 def setting(
@@ -113,13 +114,11 @@ class _RunConfig(LabelConfig):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(_RunConfig):
     episodes: int = setting(600, "Episodes to evaluate.", at_least=1)
-    method: str | None = setting(
-        None, "A method to run on the model's weights, in place of its own.", choices=METHODS
-    )
+    method: str | None = setting(None, METHOD_HELP)
     image_size: int | None = setting(
         None, "In pixels. The model's own if unset.", at_least=16, at_most=MOST_IMAGE_SIZE
     )
-    augment: bool = setting(False, "Fine-tune on 17 extra views of each support image.")
+    augment: bool = setting(False, "Fine-tune on 17 augmented copies of each support image.")
     augmentation: str | None = setting(
         None,
         "The preset of --augment. The data set's own if unset.",
@@ -134,11 +133,11 @@ class EvaluateConfig(_RunConfig):
         super().__post_init__()
         if self.augmentation and not self.augment:
             raise InputError("--augmentation does nothing without --augment; add it or drop both.")
-        if not self.transductive and (self.grouping != "single" or self.method == "transft"):
-            other = (
-                "--method=transft" if self.method == "transft" else f"--grouping={self.grouping}"
+        if not self.transductive and self.grouping != "single":
+            raise InputError(
+                f"--grouping={self.grouping} lets queries inform each other; drop "
+                "--transductive=false."
             )
-            raise InputError(f"{other} lets queries inform each other; drop --transductive=false.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,9 +162,7 @@ class TrainConfig(_RunConfig):
     adapted_blocks: int = setting(1, "Blocks that the inner loop fine-tunes.", at_least=1)
     inner_optimizer: str = setting("adam", "Of the inner loop.", choices=("adam", "sgd"))
     inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0, at_most=math.inf)
-    encoders: tuple[str, ...] | None = setting(
-        None, "Hub names or folders in place of those of fast, small or base; the ResNet first."
-    )
+    encoders: tuple[str, ...] | None = setting(None, ENCODERS_HELP)
 
     supervised_steps: int = setting(
         960_000, "Steps of supervised pre-training.", at_least=1, at_most=MOST_STEPS

@@ -52,6 +52,12 @@ def check(path: Path, intact: Intact | None = None) -> None:
         )
 
 
+def check_in_folder(out: Path, name: str) -> None:
+    if str(out) == "-" or (out.exists() and not out.is_dir()):
+        raise InputError(f"--out={out} is a file; give a folder.")
+    check(out / name)
+
+
 @contextlib.contextmanager
 def output(path: Path, intact: Intact | None = None) -> Iterator[Path]:
     """Yields a temporary path, which becomes `path`, or the file that it links to."""

@@ -3,6 +3,7 @@
 Shapes are for one episode: S support images, Q queries and W classes (ways).
 """
 
+import enum
 from typing import Any, NamedTuple
 
 from jax import Array
@@ -13,8 +14,28 @@ Weights = dict[str, Any]
 Embedding = dict[str, dict[str, Array]]
 # For each encoder's name, the means and variances that its trunk normalises with.
 Statistics = dict[str, Any]
-# For each branch's name, what it learned from the support set.
-State = dict[str, Any]
+
+
+class Normalization(enum.StrEnum):
+    """Whose statistics batch normalisation uses. In the inner loop it is always each batch's."""
+
+    STORED = "stored"  # The trunks keep those of their training; adapted blocks, as SUPPORT.
+    SUPPORT = "support"
+    QUERIES = "queries"  # The support set has its own, and the queries theirs.
+    EPISODE = "episode"  # Of the support set and the queries together.
+
+    @property
+    def reads_queries(self) -> bool:
+        return self in (Normalization.QUERIES, Normalization.EPISODE)
+
+    @property
+    def adapts_to_queries(self) -> bool:
+        return self is Normalization.EPISODE
+
+    @property
+    def has_fixed_trunks(self) -> bool:
+        """Whether an image's embedding is the same in every episode."""
+        return self is Normalization.STORED
 
 
 class Support(NamedTuple):
@@ -23,14 +44,26 @@ class Support(NamedTuple):
     Attributes:
         embedding: S rows.
         targets: [S, W] one-hot labels. A row of zeros is padding, and so is a column of zeros.
-        views: for adapting only, V augmented copies of the whole set: V × S rows.
+        augmented: for adapting only, V augmented copies of the whole set: V × S rows.
         groups: [S], equal for images that are no test of each other, such as near copies.
     """
 
     embedding: Embedding
     targets: Array
-    views: Embedding | None = None
+    augmented: Embedding | None = None
     groups: Array | None = None
+
+
+class State(NamedTuple):
+    """A pipeline adapted to a support set.
+
+    Attributes:
+        branches: by name, what each branch learned.
+        targets: [S, W], as in `Support`.
+    """
+
+    branches: dict[str, Any]
+    targets: Array
 
 
 class Graph(NamedTuple):
@@ -69,3 +102,15 @@ class Evidence(NamedTuple):
     targets: Array
     query_mask: Array
     groups: Array | None = None
+
+
+class Answers(NamedTuple):
+    """What a classifier says of its queries.
+
+    Attributes:
+        probabilities: [Q, W].
+        unfamiliarity: [Q], higher for an image that is less like the support set.
+    """
+
+    probabilities: Array
+    unfamiliarity: Array

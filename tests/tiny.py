@@ -8,12 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 from PIL import Image
 
-from sbmtl_jax.method import recipes
+from sbmtl_jax.method.anyway.recipes import anyway
 from sbmtl_jax.method.encoders import ResNetViews
+from sbmtl_jax.method.paper import recipes
 from sbmtl_jax.method.paper.inner_loop import InnerLoop
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.nets.resnet import ResNet
@@ -63,10 +65,8 @@ def paper_model():
 @functools.cache
 def anyway_model():
     """`small` and its trained GNN, on a random encoder."""
-    pipeline = recipes.shipped("small", ("", NET))
     encoder = ResNetViews(name="resnet", net=ResNet((1, 1), 8), adapted_blocks=1, frozen=True)
-    branches = tuple(dataclasses.replace(b, encoders=(encoder,)) for b in pipeline.branches)
-    pipeline = dataclasses.replace(pipeline, branches=branches, image_size=SIZE)
+    pipeline = dataclasses.replace(anyway([encoder], fine_tunes=True), image_size=SIZE)
     weights = {
         "encoders": {"resnet": jax.device_get(jax.jit(encoder.init)(jax.random.key(0)))},
         "head": read_file(SHIPPED_FOLDER / "small.safetensors", "model")[1]["head"],
@@ -106,11 +106,14 @@ def two_processes(*arguments, **environment):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Every leaf is within `tolerance` of the largest value in the tree."""
-    scale = max(float(np.abs(x).max()) for x in jax.tree.leaves(expected))
-    assert scale > 0
-    check = functools.partial(np.testing.assert_allclose, rtol=0, atol=tolerance * scale)
-    jax.tree.map(check, actual, expected)
+    """Each leaf is within `tolerance` of its own largest value, so a small one is checked too."""
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    largest = max(float(np.abs(x).max()) for x in jax.tree.leaves(expected))
+    assert largest > 0
+    # A leaf that should be zero holds only rounding.
+    scales = jax.tree.map(lambda x: max(float(np.abs(x).max()), 1e-6 * largest), expected)
+    scaled = (jax.tree.map(np.divide, tree, scales) for tree in (actual, expected))
+    chex.assert_trees_all_close(*scaled, rtol=0, atol=tolerance)
 
 
 def normal(seed, *shape):

@@ -1,7 +1,6 @@
 """`FewShotClassifier`, after scikit-learn's conventions."""
 
 import dataclasses
-import itertools
 import os
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -12,11 +11,13 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
-from sbmtl_jax.classifier.inputs import as_images, numbered
+from sbmtl_jax.classifier.examples import Examples
+from sbmtl_jax.classifier.inputs import as_images, joined_classes, labelled_set
 from sbmtl_jax.classifier.labeller import Answer, Labeller, Outcome
 from sbmtl_jax.classifier.quality import cross_validate, with_shareable_names
-from sbmtl_jax.classifier.support import SupportSet, check_size, for_users
-from sbmtl_jax.config import MOST_SUPPORT_IMAGES, SHIPPED_MODELS, LabelConfig
+from sbmtl_jax.classifier.support import SupportSet, check_size, for_folders
+from sbmtl_jax.config import SHIPPED_MODELS, LabelConfig
+from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage
 from sbmtl_jax.data.sets import ImageSet
@@ -24,8 +25,11 @@ from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.forks import refuse_forked_worker
 from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.registry import find_method
 from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
+from sbmtl_jax.runtime.descriptions import weights_fingerprint
+from sbmtl_jax.runtime.encoders import Sources, with_encoders
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
@@ -41,6 +45,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         window: for images of more than 8 bits, the (low, high) values that become black and white,
             or "each" to scale every image alone. If None, `fit` chooses one from its images.
         bands: for many-band images, one band or those for red, green and blue, counted from 1.
+        encoders: hub names, folders or safetensors files, in place of the model's own.
+        method: such as "simpleshot" or "logistic", to run on the encoders in place of the model.
 
     Attributes:
         classes_: the labels, sorted.
@@ -59,6 +65,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         precision: str = "float32",
         window: tuple[float, float] | str | None = None,
         bands: tuple[int, ...] | None = None,
+        encoders: Sources | None = None,
+        method: str | None = None,
     ) -> None:
         self.model = model
         self.transductive = transductive
@@ -66,37 +74,67 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.precision = precision
         self.window = window
         self.bands = bands
+        self.encoders = encoders
+        self.method = method
 
     def fit(self, X: Iterable[ImageSource], y: Any, groups: Any = None) -> "FewShotClassifier":
         """`groups` keeps images together, such as one patient's, when the quality is estimated."""
-        images = list(itertools.islice(as_images(X), 2 * MOST_SUPPORT_IMAGES))
-        if len(images) == 2 * MOST_SUPPORT_IMAGES:  # It may have no end.
-            raise InputError(
-                f"X has more images than the limit of {MOST_SUPPORT_IMAGES:,}; use fewer."
-            )
-        classes, labels = numbered(y, "y", len(images))
-        numbered_groups = None if groups is None else numbered(groups, "groups", len(images))[1]
-        names = tuple(map(str, classes))
-        self.fit_set(ImageSet(images, labels, names, _names(images), numbered_groups))
+        data, classes = labelled_set(X, y, groups)
+        self.fit_set(data)
         self.classes_ = classes
-        self.grey_arrays_ = all(getattr(image, "ndim", None) == 2 for image in images)
+        self.grey_arrays_ = all(getattr(image, "ndim", None) == 2 for image in data.images)
         return self
 
     def fit_set(self, data: ImageSet) -> "FewShotClassifier":
         """Fits to what `open_labelled` returns for class folders or a label file."""
         refuse_forked_worker()
         LabelConfig(self.seed, self.precision)
-        check_size(data)
+        check_size(None, data.classes, len(data))
         data = dataclasses.replace(data, levels=self._levels(data.levels))
-        model = self.model if isinstance(self.model, Model) else model_file.load_model(self.model)
-        precision = devices.resolve_precision(self.precision)
-        support = SupportSet(for_users(model, data), data, precision, self.seed)
-        self.quality_, self.threshold_ = cross_validate(support)
-        self.labeller_ = support.adapt()
-        self.classes_ = np.array(data.classes)
-        self.levels_, self.grey_arrays_ = support.data.levels, False
-        self.model_name_ = "custom" if isinstance(self.model, Model) else shareable(self.model)
+        model = for_folders(self._chosen_model())
+        check_size(model, data.classes, len(data))
+        frames = Frames(data, model.pipeline.frame_size)
+        embedder = Embedder(model, devices.resolve_precision(self.precision))
+        self._learn(model, embedder, Examples.of(frames, embedder), np.array(data.classes))
+        self.levels_, self.grey_arrays_ = frames.data.levels, False
+        self.model_name_ = self._name_of_model()
         return self
+
+    def partial_fit(
+        self, X: Iterable[ImageSource], y: Any, groups: Any = None
+    ) -> "FewShotClassifier":
+        """Adds images, of old classes or new. It equals `fit` on all, under the first window."""
+        if not hasattr(self, "labeller_"):
+            return self.fit(X, y, groups)
+        return self.add_set(*labelled_set(X, y, groups))
+
+    def add_set(self, data: ImageSet, classes: np.ndarray | None = None) -> "FewShotClassifier":
+        """`partial_fit`, for an `ImageSet`. `classes` are its classes, if they are not text."""
+        refuse_forked_worker()
+        model, embedder = self._labeller.model, self._labeller.embedder
+        if (earlier := self.examples_) is None:
+            raise InputError(
+                "This classifier was saved without its examples, so none can be added; fit it "
+                "again on all the images."
+            )
+        if classes is None:
+            known = {str(label): label for label in self.classes_.tolist()}
+            typed = set(data.classes) <= set(known)
+            classes = np.array([known[name] for name in data.classes] if typed else data.classes)
+        every, old_places, new_places = joined_classes(self.classes_, classes)
+        check_size(model, tuple(map(str, every)), len(earlier.labels) + len(data))
+        if empty := set(range(len(every))) - {*old_places, *new_places[data.labels]}:
+            raise InputError(f"The class {str(every[min(empty)])!r} has no labelled image.")
+        data = dataclasses.replace(data, labels=new_places[data.labels], levels=self.query_levels)
+        frames = Frames(data, model.pipeline.frame_size)
+        earlier = earlier._replace(labels=old_places[earlier.labels])
+        self._learn(model, embedder, earlier.followed_by(Examples.of(frames, embedder)), every)
+        self.levels_ = frames.data.levels
+        return self
+
+    def transform(self, X: Iterable[ImageSource]) -> np.ndarray:
+        """Returns [images, features]: each encoder's final features, side by side."""
+        return self._labeller.features(self._queries(X), self.query_levels)
 
     def predict(self, X: Iterable[ImageSource]) -> np.ndarray:
         best = self.predict_proba(X).argmax(axis=1)
@@ -120,11 +158,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
         Unless `transductive`, they come in order and X is read only a little ahead.
         """
-        labeller, shape = self._labeller, tuple(getattr(X, "shape", ()))
-        refuse_forked_worker()
-        channels = len(shape) == 3 and (shape[0] in (3, 4) or self.query_levels.bands is not None)
-        images = as_images(X, one_image=channels and not self.grey_arrays_)
-        return labeller.label(images, self.query_levels, self.transductive, done)
+        return self._labeller.label(self._queries(X), self.query_levels, self.transductive, done)
 
     @property
     def query_levels(self) -> Levels:
@@ -137,9 +171,18 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         tested = self.quality_["balanced_accuracy"] is not None
         return tested and self._labeller.model.pipeline.head.calibrated
 
-    def save(self, path: str | os.PathLike) -> None:
-        """Writes one file, which needs no support image. The hub's encoders stay outside it."""
-        model_file.write_file(Path(path).expanduser(), "classifier", *self._pack())
+    def save(self, path: str | os.PathLike, examples: bool = True) -> None:
+        """Writes one file, which needs no support image. The hub's encoders stay outside it.
+
+        Args:
+            examples: keep what `partial_fit` needs: each labelled image's name, features and a grey
+                thumbnail of 32 px.
+        """
+        header, tree = self._pack()
+        if examples and self.examples_ is not None:
+            tree["examples"] = self.examples_._asdict()
+            header["names"] = [shareable(name, parts=2) for name in tree["examples"].pop("names")]
+        model_file.write_file(Path(path).expanduser(), "classifier", header, tree)
 
     @classmethod
     def load(cls, path: str | os.PathLike, parts: Iterable[type] = ()) -> "FewShotClassifier":
@@ -151,7 +194,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def fingerprint(self) -> str:
         """Equal for classifiers that give the same answers."""
         header, tree = self._pack()
-        weights = model_file.weights_fingerprint(tree)
+        weights = weights_fingerprint(tree)
         return fingerprint({**header, "quality": None}, weights, code.of_built_in_parts())
 
     def __getstate__(self) -> dict:
@@ -163,15 +206,46 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict) -> None:
         self.__dict__.update(state)
         if "labeller_" in state:
-            self._restore(*state["labeller_"])
+            model, arrays = state["labeller_"]
+            self._restore(model, arrays)
 
     def _levels(self, settled: Levels) -> Levels:
         asked = Levels.parse(self.window, self.bands)
         return Levels(settled.window or asked.window, settled.bands or asked.bands)
 
+    def _queries(self, X: Iterable[ImageSource]) -> Iterable[ImageSource]:
+        refuse_forked_worker()
+        shape = tuple(getattr(X, "shape", ()))
+        channels = len(shape) == 3 and (shape[0] in (3, 4) or self.query_levels.bands is not None)
+        return as_images(X, one_image=channels and not self.grey_arrays_)
+
+    def _chosen_model(self) -> Model:
+        method = find_method(self.method) if self.method else None
+        if not isinstance(self.model, Model):
+            model = model_file.load_model(self.model, encoders=self.encoders)
+        else:
+            model = with_encoders(self.model, self.encoders) if self.encoders else self.model
+        return model._replace(pipeline=method.arrange(model.pipeline)) if method else model
+
+    def _name_of_model(self) -> str:
+        name = "custom" if isinstance(self.model, Model) else shareable(self.model)
+        if not (self.method or self.encoders):
+            return name
+        titles = (shareable(encoder.title) for encoder in self._labeller.model.pipeline.encoders)
+        return f"{self.method or name} on {' and '.join(titles)}"
+
+    def _learn(
+        self, model: Model, embedder: Embedder, examples: Examples, classes: np.ndarray
+    ) -> None:
+        support = SupportSet(model, embedder, examples, tuple(map(str, classes)), self.seed)
+        (quality, threshold), labeller = cross_validate(support), support.adapt()
+        self.quality_, self.threshold_, self.labeller_ = quality, threshold, labeller
+        self.classes_ = classes
+        self.examples_: Examples | None = examples.take(np.sort(support.rows))
+
     def _restore(self, model: Model, arrays: dict) -> None:
-        embedder = Embedder(model, devices.resolve_precision(self.precision))
-        self.labeller_ = Labeller(model, embedder, **arrays)
+        precision = devices.resolve_precision(self.precision)
+        self.labeller_ = Labeller.from_arrays(model, precision, arrays)
 
     def _pack(self) -> tuple[dict, dict]:
         labeller = self._labeller
@@ -184,12 +258,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 **asked,
                 "model": self.model_name_,
                 "seed": int(self.seed),
+                "encoders": None,  # The stored model has these two built in.
+                "method": None,
             },
             "classes": self.classes_.tolist(),
             "quality": with_shareable_names(self.quality_),
             "threshold": self.threshold_,
             "levels": dataclasses.asdict(self.levels_),
             "grey_arrays": self.grey_arrays_,
+            "names": [],
         }
         return header, {"weights": weights, **labeller.arrays}
 
@@ -201,12 +278,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             **{**header["settings"], "model": name if name in SHIPPED_MODELS else model}
         )
         self.model_name_, self.classes_ = shareable(name), np.array(header["classes"])
-        self.quality_, self.threshold_ = (
-            {"near_copies": [], **header["quality"]},
-            header["threshold"],
-        )
-        self.levels_ = Levels.parse(**header.get("levels", {}))
-        self.grey_arrays_ = header.get("grey_arrays", False)
+        self.quality_, self.threshold_ = header["quality"], header["threshold"]
+        self.levels_, self.grey_arrays_ = Levels.parse(**header["levels"]), header["grey_arrays"]
+        names = np.array(header["names"], object)
+        self.examples_ = Examples(names, **tree["examples"]) if "examples" in tree else None
         self._restore(model, tree)
 
     @property
@@ -222,10 +297,3 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 raise outcome.named(f"X[{position}]")
             answers[position] = outcome
         return [answers[position] for position in range(len(answers))]
-
-
-def _names(images: list[ImageSource]) -> list[str]:
-    return [
-        os.fspath(x) if isinstance(x, str | os.PathLike) else f"X[{i}]"
-        for i, x in enumerate(images)
-    ]

@@ -1,14 +1,18 @@
 """The `X` and `y` that Python programs pass."""
 
 import contextlib
+import dataclasses
+import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from sbmtl_jax.config import MOST_SUPPORT_IMAGES
 from sbmtl_jax.data.images.loading import ImageSource, as_numpy, is_array
+from sbmtl_jax.data.sets import ImageSet, spelling
 from sbmtl_jax.errors import InputError
 
 
@@ -35,6 +39,44 @@ def as_images(X: Any, one_image: bool = False) -> Iterable[ImageSource]:
             "one, or list(X) for several."
         )
     return X if isinstance(X, list | tuple | np.ndarray) else map(_snapshot, X)
+
+
+def labelled_set(X: Any, y: Any, groups: Any) -> tuple[ImageSet, np.ndarray]:
+    """Returns the set, and its classes in the type that `y` has."""
+    images = list(itertools.islice(as_images(X), 2 * MOST_SUPPORT_IMAGES))
+    if len(images) == 2 * MOST_SUPPORT_IMAGES:  # It may have no end.
+        raise InputError(f"X has more images than the limit of {MOST_SUPPORT_IMAGES:,}; use fewer.")
+    classes, labels = numbered(y, "y", len(images))
+    names = [
+        os.fspath(x) if isinstance(x, str | os.PathLike) else f"X[{i}]"
+        for i, x in enumerate(images)
+    ]
+    data = ImageSet(images, labels, tuple(map(str, classes)), names)
+    if groups is not None:
+        group_names, numbers = numbered(groups, "groups", len(images))
+        data = dataclasses.replace(data, groups=numbers, group_names=tuple(map(str, group_names)))
+    return data, classes
+
+
+def joined_classes(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns all the classes, sorted, and the places there of the old and of the new."""
+    if (old.dtype.kind == "U") != (new.dtype.kind == "U"):
+        kind = "strings" if old.dtype.kind == "U" else "integers"
+        raise InputError(f"This classifier's labels are {kind}; give {kind}.")
+    every, places = np.unique(np.concatenate([old, new]), return_inverse=True)
+    if old.dtype.kind == "U":
+        refuse_respelt(old.tolist(), new.tolist())
+    return every, places[: len(old)].astype(np.int32), places[len(old) :].astype(np.int32)
+
+
+def refuse_respelt(known: Sequence[str], others: Iterable[str]) -> None:
+    spellings = {spelling(name): name for name in known}
+    for name in sorted(set(others) - set(known)):
+        if spelling(name) in spellings:
+            raise InputError(
+                f"The class {name!r} differs from the classifier's {spellings[spelling(name)]!r} "
+                "only in case, spacing or notation; spell them alike."
+            )
 
 
 def _snapshot(image: Any) -> ImageSource:

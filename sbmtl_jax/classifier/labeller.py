@@ -9,23 +9,22 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from flax import serialization
 from jax import Array
 
+from sbmtl_jax.classifier.examples import keys
 from sbmtl_jax.data.frames import changed, digest
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_image
-from sbmtl_jax.errors import Diverged
+from sbmtl_jax.errors import Diverged, InputError
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method.anyway.probe import Probe
-from sbmtl_jax.method.paper.score_gnn import ScoreGNN
-from sbmtl_jax.method.parts import hide_absent_classes
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
-from sbmtl_jax.types import Embedding, Evidence, State
+from sbmtl_jax.types import Answers, Embedding, State
 
 # The most queries that inform each other: as many as the shipped GNNs were trained on.
 TRANSDUCTIVE_CHUNK = 80
@@ -49,29 +48,10 @@ Outcome = tuple[int, Answer | UnreadableImage]
 _Read = tuple[int, np.ndarray | UnreadableImage]
 
 
-def _answer(
-    pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: Array
-) -> tuple[Array, Array]:
-    together = functools.partial(_answer_together, pipeline, head, state)
-    if pipeline.must_isolate_queries:
-        return steps.each_alone(together, queries, jnp.ones_like(mask))
-    return together(queries, mask)
-
-
-def _answer_together(
-    pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: Array
-) -> tuple[Array, Array]:
-    scores, targets = steps.score_branches(pipeline, state, queries, mask), state["targets"]
-    logits = steps.decide(pipeline.head, head, Evidence(scores, targets, mask))
-    probabilities = jax.nn.softmax(logits)
-    # The cosine to the nearest class's mean or, in a model with no probe, the confidence.
-    likeness = next((s.graph.to_classes for s in scores.values() if s.graph), probabilities)
-    unfamiliarity = 1 - jnp.max(hide_absent_classes(likeness, targets), axis=1)
-    for branch in pipeline.branches:
-        # A classifier of format 1 has no radii, and its threshold was set without them.
-        if isinstance(branch, Probe) and "radii" in (own := state["branches"][branch.name]):
-            unfamiliarity += branch.remoteness(own, queries)
-    return probabilities, unfamiliarity
+def _classify(
+    pipeline: Pipeline, head: dict, state: State, embedding: Embedding, mask: Array
+) -> Answers:
+    return steps.classify(pipeline, {"head": head}, state, None, mask, embedding)
 
 
 class Labeller:
@@ -88,20 +68,30 @@ class Labeller:
         embedder: Embedder,
         state: State,
         columns: np.ndarray,
-        digests: np.ndarray | None = None,
+        digests: np.ndarray,
     ) -> None:
         self.model, self.embedder, self.state, self.columns = model, embedder, state, columns
-        self.digests = np.zeros((0, 16), np.uint8) if digests is None else digests
+        self.digests = digests
         self._chunk = max(16, embedder.chunk)
 
     @property
     def arrays(self) -> dict:
         """What it takes, beside the model, to make it again."""
-        return {"state": self.state, "columns": self.columns, "digests": self.digests}
+        state = serialization.to_state_dict(self.state)
+        return {"state": state, "columns": self.columns, "digests": self.digests}
+
+    @classmethod
+    def from_arrays(cls, model: Model, precision: str, arrays: dict) -> "Labeller":
+        stored = arrays["state"].get("branches", {})
+        branches = {b.name: b.restore(stored.get(b.name, {})) for b in model.pipeline.branches}
+        state = State(branches, arrays["state"]["targets"])
+        return cls(model, Embedder(model, precision), state, arrays["columns"], arrays["digests"])
 
     def can_be_transductive(self) -> bool:
-        """The paper's GNN would take its statistics from the queries, whose mix is unknown."""
-        return not isinstance(self.model.pipeline.head, ScoreGNN)
+        """Whether images can inform each other, when their mix of classes is unknown."""
+        return (
+            self._in_mode(True).reads_other_queries and not self.model.pipeline.head.assumes_balance
+        )
 
     def label(
         self,
@@ -118,13 +108,29 @@ class Labeller:
         results = map_ahead(self._alone, chunked(frames, self._chunk), self._workers)
         return (outcome for chunk in results for outcome in chunk)
 
+    def features(self, images: Iterable[ImageSource], levels: Levels) -> np.ndarray:
+        """Each encoder's final features, side by side. Raises at an image that is unreadable."""
+        embedder = self._whole_embedder
+
+        def run(read: list[_Read]) -> np.ndarray:
+            frames = []
+            for position, frame in read:
+                if isinstance(frame, UnreadableImage):
+                    raise frame.named(f"X[{position}]")
+                frames.append(frame)
+            embedding = embedder(list(map(digest, frames)), np.stack(frames).__getitem__)
+            return np.hstack([e.final(embedding[e.name]) for e in embedder.pipeline.encoders])
+
+        frames = map_ahead(functools.partial(self._read, levels), enumerate(images), DECODERS)
+        if not (chunks := list(map_ahead(run, chunked(frames, self._chunk), self._workers))):
+            raise InputError("X has no images; give at least one.")
+        return np.concatenate(chunks)
+
     def answer(self, embedding: Embedding, transductive: bool = False) -> list[Answer]:
         """Answers embedded images, in chunks of one size, so that one program serves any count."""
-        pipeline, size = self.model.pipeline, TRANSDUCTIVE_CHUNK if transductive else self._chunk
-        pipeline = dataclasses.replace(
-            pipeline, head=pipeline.head.clone(transductive=transductive)
-        )
-        function = devices.compiled(_answer, (pipeline,), self.embedder.precision)
+        size = TRANSDUCTIVE_CHUNK if transductive else self._chunk
+        static = (self._in_mode(transductive),)
+        function = devices.compiled(_classify, static, self.embedder.precision)
         answers: list[Answer] = []
         for rows in chunked(range(len(jax.tree.leaves(embedding)[0])), size):
             padded = jax.tree.map(lambda x, rows=rows: x[np.resize(rows, size)], embedding)
@@ -135,6 +141,10 @@ class Labeller:
             answers += map(Answer, probabilities[:, self.columns], unfamiliarity.tolist())
         return answers
 
+    def _in_mode(self, transductive: bool) -> Pipeline:
+        pipeline = self.model.pipeline
+        return dataclasses.replace(pipeline, head=pipeline.head.clone(transductive=transductive))
+
     @property
     def _workers(self) -> int:
         return devices.streams(2**27) if devices.on_cpu() else DECODERS
@@ -144,8 +154,15 @@ class Labeller:
         return jax.device_put((self.model.weights.get("head", {}), self.state))
 
     @functools.cached_property
+    def _whole_embedder(self) -> Embedder:
+        whole = edits.each_encoder(self.model.pipeline, lambda encoder: encoder.whole())
+        if whole == self.model.pipeline:
+            return self.embedder
+        return Embedder(self.model._replace(pipeline=whole), self.embedder.precision)
+
+    @functools.cached_property
     def _labelled(self) -> set[bytes]:
-        return {row.tobytes() for row in self.digests}
+        return set(keys(self.digests))
 
     def _read(self, levels: Levels, item: tuple[int, ImageSource]) -> _Read:
         position, image = item

@@ -7,14 +7,17 @@ import numpy as np
 
 from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
+from sbmtl_jax.evaluation import metrics
 from sbmtl_jax.files import shareable
 from sbmtl_jax.progress import progress
 
 _FOLDS, _FOLDS_OF_MANY = 5, 3
 # The share of ordinary images that are flagged as unfamiliar.
 _FALSE_ALARMS = 0.05
-# An image is likely mislabelled when another class is this many times as probable as its own.
-_MISLABELLED_ODDS = 5
+# If a tenth of the labels go to a random other class, a label is more likely wrong than right once
+# another class is 9 times as probable for each class that it could have come from. Past 8 classes,
+# a person's slips stay among a few.
+_ODDS_FOR_EACH_RIVAL, _MOST_RIVALS = 9, 7
 
 
 def folds(labels: np.ndarray, groups: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -48,44 +51,31 @@ def cross_validate(support: SupportSet) -> tuple[dict, float | None]:
 
 
 def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) -> dict:
-    data = support.data
+    data, names = support.examples, support.classes
     truths = data.labels[list(answers)]
     guesses = np.array([answer.probabilities.argmax() for answer in answers.values()], int)
-
-    def count(labels: np.ndarray) -> list[int]:
-        return np.bincount(labels, minlength=len(data.classes)).tolist()
-
-    images, asked, given = count(data.labels[support.rows]), count(truths), count(guesses)
-    right = count(truths[truths == guesses])
-    classes = [
-        {
-            "name": name,
-            "images": images[c],
-            "recall": 100 * right[c] / asked[c] if asked[c] else None,
-            "precision": 100 * right[c] / given[c] if asked[c] and given[c] else None,
-        }
-        for c, name in enumerate(data.classes)
-    ]
-    recalls = [100 * right[c] / asked[c] for c in np.flatnonzero(asked)]
+    report = metrics.by_class(truths, guesses, names)
+    for row, images in zip(report["classes"], np.bincount(data.labels[support.rows]), strict=True):
+        row["images"] = int(images)  # With those that no fold could hold out.
+    odds = _ODDS_FOR_EACH_RIVAL * min(len(names) - 1, _MOST_RIVALS)
     mislabelled: list[dict] = [
         {
             "name": data.names[index],
-            "label": data.classes[truth],
-            "suggested": data.classes[guess],
+            "label": names[truth],
+            "suggested": names[guess],
             "confidence": float(answer.probabilities[guess]),
         }
         for (index, answer), truth, guess in zip(answers.items(), truths, guesses, strict=True)
-        if answer.probabilities[guess] > max(0.5, _MISLABELLED_ODDS * answer.probabilities[truth])
+        if answer.probabilities[guess] > max(0.5, odds * answer.probabilities[truth])
     ]
     return {
-        "balanced_accuracy": float(np.mean(recalls)) if len(recalls) > 1 else None,
+        **report,
         "folds": fold_count,
-        "classes": classes,
         "mislabelled": sorted(mislabelled, key=lambda image: -image["confidence"]),
         "conflicts": [
             {
                 "names": [data.names[i] for i in alike],
-                "labels": [data.classes[data.labels[i]] for i in alike],
+                "labels": [names[data.labels[i]] for i in alike],
             }
             for alike in support.conflicts
         ],
@@ -100,7 +90,9 @@ def _near_copies(support: SupportSet) -> list[list[str]]:
         sets[number].append(index)
     exact = [sorted(alike) for alike in support.conflicts]
     near = [alike for alike in sets.values() if len(alike) > 1 and alike not in exact]
-    return [[support.data.names[i] for i in alike] for alike in sorted(near, key=len, reverse=True)]
+    return [
+        [support.examples.names[i] for i in alike] for alike in sorted(near, key=len, reverse=True)
+    ]
 
 
 def with_shareable_names(quality: dict) -> dict:

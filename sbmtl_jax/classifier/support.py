@@ -1,66 +1,62 @@
-"""A user's labelled images: checked, put in an order that their pixels fix, and embedded."""
+"""A user's labelled images: checked, put in an order that their pixels fix, and adapted to."""
 
 import collections
+import dataclasses
+import math
 
 import jax
 import numpy as np
 
+from sbmtl_jax.classifier.examples import Examples, keys
 from sbmtl_jax.classifier.labeller import Labeller
 from sbmtl_jax.config import MOST_CLASSES, MOST_SUPPORT_IMAGES
-from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.data.near_copies import Likeness, linked
-from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.data.near_copies import Likeness, features_of, linked
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method import recipes
-from sbmtl_jax.method.paper.fine_tune import FineTune
-from sbmtl_jax.method.paper.score_gnn import ScoreGNN
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.types import Embedding, State, Support, Weights
+from sbmtl_jax.types import Embedding, Normalization, State, Support, Weights
 
 # Past this, a fit costs more than compiling it, and its cost grows faster than the images.
 MANY_IMAGES = 3000
-_MOST_INNER_STEPS = 300
-# The paper's GNN scores every pair of support images again for each query.
-_MOST_FOR_THE_PAPERS_GNN = 250
 
 
-def check_size(data: ImageSet) -> None:
-    if len(data.classes) < 2:
-        raise InputError(f"There is only one class, {data.classes[0]!r}; label images of another.")
+def check_size(model: Model | None, classes: tuple[str, ...], images: int) -> None:
+    """Refuses what no model can take or, if one is given, what that one cannot."""
+    if len(classes) < 2:
+        raise InputError(f"There is only one class, {classes[0]!r}; label images of another.")
     for count, most, what in (
-        (len(data.classes), MOST_CLASSES, "classes"),
-        (len(data), MOST_SUPPORT_IMAGES, "labelled images"),
+        (len(classes), MOST_CLASSES, "classes"),
+        (images, MOST_SUPPORT_IMAGES, "labelled images"),
     ):
         if count > most:
             raise InputError(f"There are {count:,} {what} and the limit is {most:,}; use fewer.")
+    if model:
+        model.pipeline.check_episodes(len(classes))
+        if (most := model.pipeline.head.most_support or images) < images:
+            raise InputError(
+                f"This model's GNN takes at most {most} labelled images, not {images}; use "
+                "--model=base."
+            )
 
 
-def for_users(model: Model, data: ImageSet) -> Model:
-    """The model with stored statistics and a bounded inner loop, if it may label these images."""
+def for_folders(model: Model) -> Model:
+    """The model with stored statistics, since a folder's mix of classes is unknown."""
     if model.trained_on_label_groups:
         raise InputError(
             "This model was trained with --grouping=by_label and needs the queries' labels; "
             "use another --model."
         )
-    recipes.check_head(model.pipeline, len(data.classes), "single")
-    if isinstance(model.pipeline.head, ScoreGNN) and len(data) > _MOST_FOR_THE_PAPERS_GNN:
-        raise InputError(
-            f"The paper's GNN takes at most {_MOST_FOR_THE_PAPERS_GNN} labelled images, not "
-            f"{len(data)}; use --model=base."
-        )
-    pipeline = recipes.with_statistics(model.pipeline, "stored")
-    if any(isinstance(b, FineTune) and b.loop.max_steps is None for b in pipeline.branches):
-        pipeline = recipes.with_fine_tuning(pipeline, max_steps=_MOST_INNER_STEPS)
-    return model._replace(pipeline=pipeline)
+    pipeline = edits.each_branch(model.pipeline, lambda branch: branch.for_folders())
+    return model._replace(pipeline=dataclasses.replace(pipeline, statistics=Normalization.STORED))
 
 
 def padded_size(count: int, least: int) -> int:
     """Rounds up by at most a quarter, so that most folders share a compiled program."""
     step = max(least, 2 ** (count.bit_length() - 3))
-    return int(-(-count // step) * step)
+    return math.ceil(count / step) * step
 
 
 def _adapt(pipeline: Pipeline, weights: Weights, support: Support, seed: jax.Array) -> State:
@@ -68,10 +64,10 @@ def _adapt(pipeline: Pipeline, weights: Weights, support: Support, seed: jax.Arr
 
 
 class SupportSet:
-    """The distinct (image, class) pairs of `data`, with rows and columns in order of content.
+    """The distinct (image, class) pairs of `examples`, with rows and columns in order of content.
 
     Attributes:
-        rows: each pair's index in `data`.
+        rows: each pair's index in `examples`.
         labels: each pair's column.
         columns: each class's column.
         conflicts: the indices of images that are alike and differ in class.
@@ -79,12 +75,20 @@ class SupportSet:
         groups: the same, for all that must stay in one fold with it.
     """
 
-    def __init__(self, model: Model, data: ImageSet, precision: str, seed: int) -> None:
-        self.model, self.seed = model, seed
-        frames = Frames(data, model.pipeline.frame_size)
-        self.data, digests = frames.data, frames.digests
-        pairs = {(digests[i], int(data.labels[i])): i for i in reversed(range(len(data)))}
-        members: list[list[bytes]] = [[] for _ in data.classes]
+    def __init__(
+        self,
+        model: Model,
+        embedder: Embedder,
+        examples: Examples,
+        classes: tuple[str, ...],
+        seed: int,
+    ) -> None:
+        self.model, self.embedder, self.seed = model, embedder, seed
+        self.examples, self.classes = examples, classes
+        pairs: dict[tuple[bytes, int], int] = {}
+        for index, pair in enumerate(zip(keys(examples.digests), examples.labels, strict=True)):
+            pairs.setdefault(pair, index)
+        members: list[list[bytes]] = [[] for _ in classes]
         sharing = collections.defaultdict(list)
         for (key, label), index in sorted(pairs.items()):
             members[label].append(key)
@@ -93,35 +97,26 @@ class SupportSet:
         self.columns = np.argsort(sorted(range(len(members)), key=members.__getitem__))
         order = sorted(pairs, key=lambda pair: (pair[0], self.columns[pair[1]]))
         self.rows = np.array([pairs[pair] for pair in order])
-        self.labels = self.columns[data.labels[self.rows]]
-        keys = [key for key, _ in order]
-        self._digests = np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1)
+        self.labels = self.columns[examples.labels[self.rows]]
 
-        self.embedder = Embedder(model, precision)
-        chunks = list(self.embedder.embed_many(frames, self.rows.tolist()))
-        likeness = Likeness.of(frames, self.rows.tolist(), chunks)
-        self.copies = linked(keys, likeness.sets())
-        given = self.copies if data.groups is None else data.groups[self.rows]
-        self.groups = linked(self.copies, given)
+        features = features_of([examples.embedding], examples.thumbnails)[self.rows]
+        likeness = Likeness(features, examples.thumbnails[self.rows], self.labels)
+        self.copies = linked([key for key, _ in order], likeness.sets())
+        self.groups = linked(self.copies, keys(examples.groups[self.rows]))
 
-        spare = padded_size(len(self.rows), 32) - len(self.rows)
-        padding = jax.tree.map(lambda x: x[:1].repeat(spare, axis=0), chunks[0])
-        self._embedding = jax.tree.map(
-            lambda *x: jax.device_put(np.concatenate(x)), *chunks, padding
-        )
+        padded = np.resize(np.arange(len(self.rows)), padded_size(len(self.rows), 32))
+        self._embedding = jax.device_put(self.embedding(padded))
         self._weights = jax.device_put(model.weights)
 
     def adapt(self, kept: np.ndarray | None = None) -> Labeller:
         """Adapts to all rows, or to those `kept`."""
         pipeline, classes = self.model.pipeline, len(self.columns)
-        exact = pipeline.head.fixed_ways or any(
-            getattr(b, "learned_ways", 0) for b in pipeline.branches
-        )
+        ways = padded_size(classes, 8) if pipeline.takes_any_ways else classes
         embedding, size = self._embedding, padded_size(len(self.rows), 32)
         rows = np.arange(len(self.rows)) if kept is None else kept
 
         def one_hot(rows: np.ndarray) -> np.ndarray:
-            targets = np.zeros((size, classes if exact else padded_size(classes, 8)), np.float32)
+            targets = np.zeros((size, ways), np.float32)
             targets[rows, self.labels[rows]] = 1
             return targets
 
@@ -137,8 +132,9 @@ class SupportSet:
         grouped = len(set(self.groups)) < len(self.groups)
         support = Support(*jax.device_put((embedding, targets, None, groups if grouped else None)))
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
-        state = {**function(self._weights, support, np.uint32(self.seed)), "targets": evidence}
-        return Labeller(self.model, self.embedder, state, self.columns, self._digests)
+        state = function(self._weights, support, np.uint32(self.seed))._replace(targets=evidence)
+        digests = self.examples.digests[self.rows]
+        return Labeller(self.model, self.embedder, state, self.columns, digests)
 
     def _independent(self, rows: np.ndarray) -> np.ndarray:
         """The rows from which a head may learn how sure to be.
@@ -151,4 +147,4 @@ class SupportSet:
         return rows[np.unique([labels, sets], axis=1, return_index=True)[1]]
 
     def embedding(self, rows: np.ndarray) -> Embedding:
-        return jax.tree.map(lambda x: np.asarray(x)[rows], self._embedding)
+        return jax.tree.map(lambda x: x[self.rows[rows]], self.examples.embedding)

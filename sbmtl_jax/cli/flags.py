@@ -9,8 +9,10 @@ from typing import Any
 
 from absl import flags
 
+from sbmtl_jax.config import ENCODERS_HELP
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.registry import METHODS
 
 _DEFINERS: dict[type, Any] = {
     bool: flags.DEFINE_boolean,
@@ -18,6 +20,7 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
+METHOD_CHOICES = f" <{'|'.join(METHODS)}>"
 LABELLED_IMAGES = "class folders, a label file, a benchmark's download, tfds:NAME or digits"
 _COLUMN_HELP = {
     "image_column": "In a label file, the column of file names.",
@@ -25,6 +28,7 @@ _COLUMN_HELP = {
     "group_column": "In a label file, a column (patient, lesion) whose images must stay together.",
     "image_folder": "The folder of a label file's images.",
 }
+COLUMNS = tuple(_COLUMN_HELP)
 # A second one would silently take the place of the first, where a user means both.
 _ONLY_ONCE = ("data", "validation_data", "query", "classifier", "encoders")
 _typed: weakref.WeakKeyDictionary[flags.FlagValues, list[str]] = weakref.WeakKeyDictionary()
@@ -60,6 +64,18 @@ def define_levels(values: flags.FlagValues) -> None:
         "to scale every image alone. If unset, the labelled images choose one.",
     )
     define_text(values, "bands", "One band for grey, or those for red, green and blue: 4,3,2.")
+
+
+def define_model(values: flags.FlagValues) -> None:
+    define_text(values, "model", "base, small, fast or a model file.", "base")
+    flags.DEFINE_list("encoders", None, ENCODERS_HELP, values)
+
+
+def refuse_beside_classifier(values: flags.FlagValues, *free: str) -> None:
+    """A saved classifier has settled every flag but those that are `free`."""
+    for name in values:
+        if values[name].present and name not in ("classifier", "out", "window", "bands", *free):
+            raise InputError(f"--{name} does nothing with a saved --classifier; drop it.")
 
 
 def read_levels(values: flags.FlagValues) -> Levels:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from sbmtl_jax import __version__
-from sbmtl_jax.cli import evaluate, fit, predict, prepare, report, train
+from sbmtl_jax.cli import evaluate, export, fit, predict, prepare, report, train
 from sbmtl_jax.cli.flags import help_text, parse
 from sbmtl_jax.errors import Diverged, InputError, Stopped
 
@@ -20,6 +20,7 @@ COMMANDS = {
     "predict": predict,
     "fit": fit,
     "evaluate": evaluate,
+    "export": export,
     "train": train,
     "prepare": prepare,
     "report": report,

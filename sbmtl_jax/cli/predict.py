@@ -5,7 +5,6 @@ sbmtl predict --support=labelled/ --query=unlabelled/ --out=predictions.csv
 The exit status is 3 if some images could not be read; their rows say why.
 """
 
-import dataclasses
 import os
 import shutil
 import sys
@@ -16,8 +15,6 @@ from typing import TYPE_CHECKING
 from absl.flags import DEFINE_boolean, FlagValues
 
 from sbmtl_jax.cli import fit, flags
-from sbmtl_jax.config import LabelConfig
-from sbmtl_jax.data.sets import LabelColumns
 from sbmtl_jax.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,10 +42,8 @@ def run(values: FlagValues) -> int:
     flags.require(values, "query", "out")
     if bool(values.support) == bool(values.classifier):
         raise InputError("Give either --support, with labelled images, or a saved --classifier.")
-    fields = (*dataclasses.fields(LabelConfig), *dataclasses.fields(LabelColumns))
-    for name in ("model", *(field.name for field in fields)):
-        if values.classifier and values[name].present:
-            raise InputError(f"--{name} is fixed when a --classifier is fitted; drop it.")
+    if values.classifier:
+        flags.refuse_beside_classifier(values, "query", "transductive")
 
     from sbmtl_jax import outputs
     from sbmtl_jax.data.labels.folders import find_images
@@ -73,18 +68,9 @@ def run(values: FlagValues) -> int:
 
 
 def _classifier(values: FlagValues) -> "FewShotClassifier":
-    from sbmtl_jax.classifier.estimator import FewShotClassifier
-
-    if values.support:
-        classifier = fit.fit(values)
-    else:
-        classifier = FewShotClassifier.load(values.classifier)
-        for name, value in dataclasses.asdict(flags.read_levels(values)).items():
-            if value and getattr(classifier.levels_, name) not in (None, value):
-                raise InputError(f"--{name} was fixed when this --classifier was fitted; drop it.")
-            classifier.set_params(**{name: value} if value else {})
+    classifier = fit.fit(values) if values.support else fit.load(values)
     if values.transductive and not classifier.labeller_.can_be_transductive():
-        raise InputError("--transductive does nothing with the paper's GNN; drop it.")
+        raise InputError("--transductive does nothing with this model; drop it.")
     return classifier.set_params(transductive=values.transductive)
 
 

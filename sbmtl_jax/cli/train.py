@@ -62,7 +62,7 @@ def run(values: FlagValues) -> None:
 
 def _starting_model(values: FlagValues, config: TrainConfig) -> "Model":
     """`--model`, with the inner loop that the flags ask for. They cannot change its encoders."""
-    from sbmtl_jax.method.recipes import with_fine_tuning
+    from sbmtl_jax.method.edits import with_loop
     from sbmtl_jax.runtime.model_file import load_model
     from sbmtl_jax.training.settings import SHAPING
     from sbmtl_jax.training.train import make_pipeline
@@ -73,4 +73,4 @@ def _starting_model(values: FlagValues, config: TrainConfig) -> "Model":
         raise InputError(f"--model is not the model that {', '.join(given)} would make; drop one.")
     flags_by_field = {field: values[f"inner_{field}"] for field in ("optimizer", "learning_rate")}
     loop = {field: flag.value for field, flag in flags_by_field.items() if flag.present}
-    return model._replace(pipeline=with_fine_tuning(model.pipeline, **loop))
+    return model._replace(pipeline=with_loop(model.pipeline, **loop))

@@ -33,7 +33,7 @@ class Likeness:
     """Compares images by their `features` [N, F] and their thumbnails."""
 
     def __init__(
-        self, features: np.ndarray, thumbnails: Sequence[np.ndarray], labels: np.ndarray
+        self, features: np.ndarray, thumbnails: Sequence | np.ndarray, labels: np.ndarray
     ) -> None:
         x = _some(features)
         x -= x.mean(axis=0)
@@ -49,12 +49,8 @@ class Likeness:
 
     @classmethod
     def of(cls, frames: Frames, rows: Sequence[int], chunks: Iterable[Embedding]) -> "Likeness":
-        """By the views in the rows' embedding or, if it has none, by the thumbnails alone."""
         thumbnails = [frames.thumbnails[row] for row in rows]
-        views = ([x["views"] for x in chunk.values() if "views" in x] for chunk in chunks)
-        found = [_some(np.hstack(parts)) for parts in views if parts]
-        features = np.concatenate(found) if found else np.reshape(thumbnails, (len(rows), -1))
-        return cls(features, thumbnails, frames.data.labels[list(rows)])
+        return cls(features_of(chunks, thumbnails), thumbnails, frames.data.labels[list(rows)])
 
     def sets(self) -> list[int]:
         """Returns a number for each image, equal for those that a chain of near copies links."""
@@ -77,6 +73,14 @@ class Likeness:
             i: next((j for j in neighbours[:_TRIES] if self.are_copies(i, j)), None)
             for i, neighbours in self.neighbours(_evenly(len(self._features), most))
         }
+
+    def among_the_first(self, count: int) -> dict[int, int | None]:
+        """For each later image, a near copy among the first `count`, or None."""
+        found = {}
+        for i, neighbours in self.neighbours(np.arange(count, len(self._features))):
+            candidates = [j for j in neighbours if j < count][:_TRIES]
+            found[i] = next((j for j in candidates if self.are_copies(i, j)), None)
+        return found
 
     def neighbours(self, rows: np.ndarray) -> Iterator[tuple[int, list[int]]]:
         """Yields each of `rows` with its nearest other images, the nearest first."""
@@ -101,6 +105,13 @@ class Likeness:
         correlations = fft.irfft2(self._posed(i) * _details(self._thumbnails[j][None]))
         shifts = np.arange(-_SHIFT, _SHIFT + 1)
         return float(correlations[:, shifts[:, None], shifts].max())
+
+
+def features_of(chunks: Iterable[Embedding], thumbnails: Sequence | np.ndarray) -> np.ndarray:
+    """Some of the views in an embedding or, if it has none, the thumbnails."""
+    views = ([x["views"] for _, x in sorted(chunk.items()) if "views" in x] for chunk in chunks)
+    found = [_some(np.hstack(parts)) for parts in views if parts]
+    return np.concatenate(found) if found else np.reshape(thumbnails, (len(thumbnails), -1))
 
 
 def linked(*kinds: Sequence | np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ class ImageSet:
         benchmark: "miniimagenet", "eurosat", "cropdisease", "isic" or "chestx", if the classes
             are that set's. The images may be only a part of it.
         levels: how its deep and many-band images become RGB.
+        group_names: what `groups` are indices into, if they had names.
     """
 
     images: Sequence[ImageSource]
@@ -44,6 +45,7 @@ class ImageSet:
     augmentation: str = "default"
     benchmark: str | None = None
     levels: Levels = Levels()
+    group_names: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.images)

@@ -38,10 +38,15 @@ def open_images(
     return dataclasses.replace(_open(spec, columns, by_the_rules=True), levels=levels)
 
 
-def open_labelled(specs: Sequence[str], columns: LabelColumns = _NO_COLUMNS) -> ImageSet:
-    """A user's labelled images, from one source or several. No benchmark's rule drops any."""
+def open_labelled(
+    specs: Sequence[str], columns: LabelColumns = _NO_COLUMNS, whole: bool = True
+) -> ImageSet:
+    """A user's labelled images, from one source or several. No benchmark's rule drops any.
+
+    Unless they are the `whole` of the labels, they may be of one class.
+    """
     if len(specs) == 1:
-        return _open(specs[0], columns, by_the_rules=False)
+        return _open(specs[0], columns, by_the_rules=False, whole=whole)
     if columns.group_column:
         raise InputError("--group_column needs all the labels in one file; give one --support.")
     files = [spec for spec in specs if Path(spec).expanduser().is_file()] or specs
@@ -56,7 +61,8 @@ def open_labelled(specs: Sequence[str], columns: LabelColumns = _NO_COLUMNS) -> 
     images = [image for part in parts for image in part.images]
     names = [name for part in parts for name in part.names]
     data = ImageSet(images, labels[: len(given)], classes, names)
-    check_classes(data, " and ".join(specs))
+    if whole:
+        check_classes(data, " and ".join(specs))
     return data
 
 
@@ -85,7 +91,7 @@ def _open(
         path = chosen
     if path.is_dir():
         _refuse_columns(spec, columns)
-        data = read_class_folders(path)
+        data = read_class_folders(path, whole)
         return rules.apply_rules(data, split or "train") if by_the_rules or split else data
     _refuse_other_files(path)
     if by_the_rules and (download := read_benchmark_labels(path, columns)):

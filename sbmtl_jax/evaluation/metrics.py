@@ -1,6 +1,7 @@
 """The statistics of an evaluation."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -53,3 +54,31 @@ def calibration_error(confidences: ArrayLike, correct: ArrayLike, bins: int = 15
     index = np.digitize(sure, np.linspace(0, 1, bins + 1)[1:-1], right=True)
     gaps = np.bincount(index, weights=sure - np.asarray(correct, np.float64).ravel())
     return float(np.abs(gaps).sum() / sure.size)
+
+
+def wilson_interval(right: int, total: int) -> list[float]:
+    """The 95% interval of an accuracy, in percent. Unlike ± 1.96 errors, it holds near 100%."""
+    spread = 1.96 * math.sqrt(right * (total - right) / total + 1.96**2 / 4)
+    ends = ((right + 1.96**2 / 2 + x) / (total + 1.96**2) for x in (-spread, spread))
+    return [min(max(100 * end, 0.0), 100.0) for end in ends]
+
+
+def by_class(truths: np.ndarray, guesses: np.ndarray, classes: Sequence[str]) -> dict:
+    """Each class's recall and precision, and the mean recall, in percent or None."""
+    asked, given, right = (
+        np.bincount(labels, minlength=len(classes)).tolist()
+        for labels in (truths, guesses, truths[truths == guesses])
+    )
+    recalls = {c: 100 * right[c] / asked[c] for c in range(len(classes)) if asked[c]}
+    return {
+        "balanced_accuracy": float(np.mean(list(recalls.values()))) if len(recalls) > 1 else None,
+        "classes": [
+            {
+                "name": name,
+                "images": asked[c],
+                "recall": recalls.get(c),
+                "precision": 100 * right[c] / given[c] if asked[c] and given[c] else None,
+            }
+            for c, name in enumerate(classes)
+        ],
+    }

@@ -78,6 +78,7 @@ def describe_setup(model: Model, data: ImageSet, data_name: str) -> dict:
         "model": {
             "encoders": list(dict.fromkeys(shareable(encoder.title) for encoder in encoders)),
             "pretrained": any(encoder.source for encoder in encoders),
+            "reads_other_queries": model.pipeline.reads_other_queries,
             "trained_on_label_groups": model.trained_on_label_groups,
         },
         "versions": versions(),

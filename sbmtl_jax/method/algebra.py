@@ -1,4 +1,4 @@
-"""The linear algebra of the probe and the any-way GNN, in full float32 on every device."""
+"""Linear algebra, in full float32 on every device."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+TINY = 1e-12
+
+
+def unit(x: Array) -> Array:
+    """Scales each row to length 1. A row of zeros stays so."""
+    return x * lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + TINY)
 
 
 def full_precision(function: Callable) -> Callable:
@@ -30,11 +37,10 @@ def _invert(matrix: Array) -> Array:
 @jax.custom_jvp
 def spd_inverse(matrix: Array) -> Array:
     """Inverts a symmetric positive definite matrix."""
-    if jax.default_backend() != "cpu":
-        return _invert(matrix)
     # A batched LAPACK call blocks its thread until others of XLA's pool have done its work, so
     # as many such calls as there are cores wait for each other for ever.
-    return jax.custom_batching.sequential_vmap(_invert)(matrix)
+    one_by_one = jax.custom_batching.sequential_vmap(_invert)
+    return lax.platform_dependent(matrix, cpu=one_by_one, default=_invert)
 
 
 spd_inverse.defjvps(lambda tangent, inverse, _: -inverse @ tangent @ inverse)

@@ -1,6 +1,7 @@
-"""The ResNet and the vision transformer as encoders."""
+"""Networks as encoders: a ResNet that is split for fine-tuning, and any network's many views."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -9,13 +10,59 @@ import numpy as np
 from jax import Array
 
 from sbmtl_jax.method.parts import Encoder
-from sbmtl_jax.nets.layers import apply_normalized, masked_mean
+from sbmtl_jax.nets.layers import apply_normalized, masked_mean, spatial_mean
 from sbmtl_jax.nets.resnet import ResNet, Top, Trunk, init_resnet
-from sbmtl_jax.nets.vit import ViT
+from sbmtl_jax.nets.transformer import ViT
 
 # The deviation of the centre-weighted pooling, as a share of the frame.
 _CENTRE_WIDTH = 0.2
-_GRID = 3
+_GRID, _POOLINGS = 3, 3
+# The depths at which a network is read, and the one that also gives a grid, in sixths.
+_SIXTHS, _GRID_SIXTHS = (2, 3, 4, 5, 6), 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Views(Encoder):
+    """A network read at five depths. Its last view is its final features.
+
+    Attributes:
+        net: a Flax module that returns a `Tap` for each block, with `tap_sizes` and `least_side`.
+    """
+
+    net: Any
+    independent = True
+
+    @property
+    def least_side(self) -> int:
+        return self.net.least_side
+
+    @property
+    def view_sizes(self) -> tuple[int, ...]:
+        sizes = [_GRID**2 * _at(self.net.tap_sizes, _GRID_SIXTHS)[0]]
+        for channels, token in (_at(self.net.tap_sizes, sixths) for sixths in _SIXTHS):
+            sizes += [channels] * _POOLINGS + ([token] if token else [])
+        return tuple(sizes)
+
+    def init(self, key: Array) -> dict:
+        images = jnp.zeros((1, self.least_side, self.least_side, 3))
+        return {"params": self.net.init(key, images)["params"], "statistics": {}}
+
+    def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
+        taps = self.net.apply({"params": params}, images)
+        views = [_flat(_grid(_at(taps, _GRID_SIXTHS).patches))]
+        for patches, token in (_at(taps, sixths) for sixths in _SIXTHS):
+            views += [*_pool(patches)] + ([] if token is None else [token])
+        return {"views": jnp.concatenate(views, axis=1)}, {}
+
+    def final(self, outputs: dict) -> Array:
+        return outputs["views"][:, -self.view_sizes[-1] :]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ViTViews(Views):
+    net: Any = ViT()
+    independent = True
+    knows_objects = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,8 +74,16 @@ class ResNetEncoder(Encoder):
     independent = True
 
     @property
+    def tunable(self) -> bool:
+        return self.adapted_blocks > 0
+
+    @property
     def top(self) -> Top:
         return Top(self.net, self.adapted_blocks, parent=None)
+
+    @property
+    def features(self) -> int:
+        return self.net.features
 
     @property
     def title(self) -> str:
@@ -38,7 +93,7 @@ class ResNetEncoder(Encoder):
 
     @property
     def view_sizes(self) -> tuple[int, ...]:
-        return () if self.adapted_blocks else (self.net.features,)
+        return () if self.tunable else (self.features,)
 
     def init(self, key: Array) -> dict:
         return init_resnet(self.net, key)
@@ -46,9 +101,10 @@ class ResNetEncoder(Encoder):
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
         trunk = Trunk(self.net, len(self.net.places) - self.adapted_blocks)
         maps, statistics = apply_normalized(trunk, params, statistics, images)
-        if self.adapted_blocks:
-            return {"maps": maps[-1]}, statistics
-        return {"views": jnp.mean(maps[-1], axis=(1, 2))}, statistics
+        return {"maps": maps[-1]} if self.tunable else {"views": spatial_mean(maps[-1])}, statistics
+
+    def whole(self) -> Encoder:
+        return dataclasses.replace(self, adapted_blocks=0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,6 +114,7 @@ class ResNetViews(ResNetEncoder):
     Its "maps" are shrunk to a 3 × 3 grid, which makes fine-tuning five times cheaper.
     """
 
+    adapted_blocks: int = 1
     independent = True
 
     @property
@@ -66,50 +123,38 @@ class ResNetViews(ResNetEncoder):
         return [i for i, (stage, at) in places if stage and at >= self.net.depths[stage] - 2]
 
     @property
-    def _layout_block(self) -> int:
+    def _grid_block(self) -> int:
         return sum(self.net.depths[:-1]) - 1
 
     @property
     def view_sizes(self) -> tuple[int, ...]:
-        pooled = (self.net.channels(index) for index in self._read for _ in range(3))
-        return (_GRID**2 * self.net.channels(self._layout_block), *pooled)
+        pooled = (self.net.channels(index) for index in self._read for _ in range(_POOLINGS))
+        return (_GRID**2 * self.net.channels(self._grid_block), *pooled)
 
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
         trunk = Trunk(self.net, len(self.net.places))
         maps, statistics = apply_normalized(trunk, params, statistics, images)
-        views = [_grid(maps[1 + self._layout_block]).reshape(len(images), -1)]
+        views = [_flat(_grid(maps[1 + self._grid_block]))]
         views += [view for index in self._read for view in _pool(maps[1 + index])]
         # The square root tames the long tails of features that follow a ReLU.
         outputs = {"views": jnp.sqrt(jnp.concatenate(views, axis=1))}
-        if self.adapted_blocks:
+        if self.tunable:
             outputs["maps"] = _grid(maps[-1 - self.adapted_blocks])
         return outputs, statistics
 
+    def final(self, outputs: dict) -> Array:
+        return outputs["views"][:, -self.features :] ** 2
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ViTViews(Encoder):
-    """A vision transformer read at five depths. Its last view is the final class token."""
+    def whole(self) -> Encoder:
+        return self
 
-    net: ViT = ViT()
-    independent = True
 
-    @property
-    def view_sizes(self) -> tuple[int, ...]:
-        return (_GRID**2 * self.net.width, *[self.net.width] * (4 * 5))
+def _at(blocks: Any, sixths: int) -> Any:
+    return blocks[math.ceil(len(blocks) * sixths / 6) - 1]
 
-    def init(self, key: Array) -> dict:
-        variables = self.net.init(key, jnp.zeros((1, self.net.patch, self.net.patch, 3)))
-        return {"params": variables["params"], "statistics": {}}
 
-    def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
-        blocks: Any = self.net.apply({"params": params}, images)
-        read = [blocks[-(-self.net.depth * sixths // 6) - 1] for sixths in range(2, 7)]
-        side = images.shape[1] // self.net.patch
-        maps = [tokens[:, 1:].reshape(len(images), side, side, -1) for tokens in read]
-        views = [_grid(maps[2]).reshape(len(images), -1)]
-        for tokens, patches in zip(read, maps, strict=True):
-            views += [*_pool(patches), tokens[:, 0]]
-        return {"views": jnp.concatenate(views, axis=1)}, {}
+def _flat(x: Array) -> Array:
+    return x.reshape(x.shape[0], -1)
 
 
 def _pool(x: Array) -> tuple[Array, Array, Array]:
@@ -117,11 +162,11 @@ def _pool(x: Array) -> tuple[Array, Array, Array]:
     offsets = (np.arange(x.shape[1]) + 0.5) / x.shape[1] - 0.5
     bell = np.exp(-(offsets[:, None] ** 2 + offsets**2) / (2 * _CENTRE_WIDTH**2)).ravel()
     bell = (bell / bell.mean()).astype(x.dtype)[:, None]
-    rows = x.reshape(len(x), -1, x.shape[-1])
+    rows = x.reshape(x.shape[0], -1, x.shape[-1])
     centre = masked_mean(bell * rows)
     deviation = jnp.sqrt(masked_mean(bell * jnp.square(rows - centre[:, None])))
     return centre, deviation, masked_mean(rows)
 
 
 def _grid(x: Array) -> Array:
-    return jax.image.resize(x, (len(x), _GRID, _GRID, x.shape[-1]), "linear")
+    return jax.image.resize(x, (x.shape[0], _GRID, _GRID, x.shape[-1]), "linear")

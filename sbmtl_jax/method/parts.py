@@ -1,6 +1,7 @@
 """The three kinds of part that a pipeline is made of. Subclass one to add your own.
 
 Parts are frozen dataclasses: they hold settings, never weights, so `jit` treats them as static.
+Each declares what it can do, and the defaults here assume the least.
 """
 
 import abc
@@ -11,12 +12,12 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from sbmtl_jax.types import Embedding, Evidence, Scores, Support, Weights
+from sbmtl_jax.fields import advisory, later
+from sbmtl_jax.method.algebra import unit
+from sbmtl_jax.types import Embedding, Evidence, Normalization, Scores, Support, Weights
 
 # The logit of a class that is padding. Finite, so that no gradient through it is NaN.
 ABSENT = -1e9
-# Marks a field that came after a release of its class. See `model_file.describe`.
-_LATER = {"later": True}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,16 +26,22 @@ class Encoder(abc.ABC):
 
     Attributes:
         name: its key in the weights and in an embedding.
-        source: the hub name or folder of its pretrained weights.
+        source: the hub name, folder or file of its pretrained weights.
         frozen: whether meta-training leaves its weights alone.
         pixel_mean, pixel_deviation: what it was trained with, on a scale of 0 to 1.
+        image_size: in pixels, if it is not the pipeline's.
+        pretraining: the stage, "supervised" or "episodic", that trains it from nothing.
+        knows_objects: whether its final features alone tell everyday objects apart.
     """
 
     name: str
     source: str | None = None
     frozen: bool = False
-    pixel_mean: tuple = dataclasses.field(default=(0.485, 0.456, 0.406), metadata=_LATER)
-    pixel_deviation: tuple = dataclasses.field(default=(0.229, 0.224, 0.225), metadata=_LATER)
+    pixel_mean: tuple = later((0.485, 0.456, 0.406))
+    pixel_deviation: tuple = later((0.229, 0.224, 0.225))
+    image_size: int | None = later(None)
+    pretraining: str | None = advisory(None)
+    knows_objects: ClassVar[bool] = False
 
     @abc.abstractmethod
     def init(self, key: Array) -> dict:
@@ -57,15 +64,38 @@ class Encoder(abc.ABC):
     def view_sizes(self) -> tuple[int, ...]:
         return ()
 
+    @property
+    def least_side(self) -> int:
+        """Of an image that it can read."""
+        return 1
+
+    @property
+    def tunable(self) -> bool:
+        """Whether it gives "maps", and has a `top` of `features` outputs that reads them."""
+        return False
+
+    def final(self, outputs: dict) -> Array:
+        """What the network's own classifier would read, [N, F]."""
+        return outputs["views"]
+
+    def whole(self) -> "Encoder":
+        """The same encoder, run to its end so that it has final features."""
+        return self
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Branch(abc.ABC):
-    """Adapts to a support set, then scores every image."""
+    """Adapts to a support set, then scores every image.
+
+    Attributes:
+        augmented_output: the output of its encoders that it reads from augmented copies, if any.
+        fine_tunes: whether it has an inner loop, which `with_loop` changes.
+    """
 
     name: str
     encoders: tuple[Encoder, ...]
-    # The output of its encoders that it reads from augmented views, if it uses them.
     augmented_output: ClassVar[str | None] = None
+    fine_tunes: ClassVar[bool] = False
 
     def init(self, key: Array) -> dict:
         """Returns the branch's own meta-learned weights."""
@@ -73,18 +103,51 @@ class Branch(abc.ABC):
 
     @abc.abstractmethod
     def adapt(self, weights: Weights, support: Support, key: Array) -> Any:
-        """Returns a state: nested dictionaries of arrays."""
+        """Returns a state: dictionaries or named tuples of arrays."""
 
     @abc.abstractmethod
     def score(self, state: Any, queries: Embedding, query_mask: Array) -> Scores: ...
+
+    def restore(self, stored: dict) -> Any:
+        """Its state, from a file that holds each named tuple as a dictionary."""
+        return stored
+
+    def unfamiliarity(self, state: Any, queries: Embedding, targets: Array) -> Array | None:
+        """How unlike the support set each query is, [Q], if it can tell."""
+        return None
+
+    @property
+    def fixed_ways(self) -> int | None:
+        """The number of classes that its own weights are for, if it has any."""
+        return None
+
+    def under(self, statistics: Normalization) -> "Branch":
+        """The branch as it runs in a pipeline that normalises so."""
+        return self
 
     def inductive(self) -> "Branch":
         """The branch's own way to score queries that must not inform each other."""
         return self
 
+    def for_folders(self) -> "Branch":
+        """The branch as `fit` runs it, on a support set of any size."""
+        return self
+
+    def for_head_training(self) -> "Branch":
+        """The branch as it scores the episodes that an any-way head learns from."""
+        return self
+
+    def with_loop(self, **changes: Any) -> "Branch":
+        """The branch with other fields in its `InnerLoop`."""
+        return self
+
     def views(self, embedding: Embedding) -> Array:
         """All the views of the branch's encoders, side by side."""
         return jnp.concatenate([embedding[e.name]["views"] for e in self.encoders], axis=1)
+
+    def unit_finals(self, embedding: Embedding) -> Array:
+        """Its encoders' final features, each at unit length, side by side."""
+        return jnp.concatenate([unit(e.final(embedding[e.name])) for e in self.encoders], axis=1)
 
 
 class Head(nn.Module):
@@ -92,10 +155,22 @@ class Head(nn.Module):
 
     Attributes:
         transductive: whether queries may inform each other.
+        relates_queries: whether it lets them, where they may.
+        assumes_balance: whether it then needs about as many queries of each class.
+        takes_groups: whether it reads `Evidence.groups`.
         calibrated: whether its confidence is an estimate of its accuracy.
+        fits_any_encoders: whether its weights serve a probe on encoders that it never saw.
+        learns: whether it has weights to train.
+        most_support: the support images that it can afford, if there is a limit.
     """
 
+    relates_queries: ClassVar[bool] = True
+    assumes_balance: ClassVar[bool] = False
+    takes_groups: ClassVar[bool] = False
     calibrated: ClassVar[bool] = False
+    fits_any_encoders: ClassVar[bool] = False
+    learns: ClassVar[bool] = True
+    most_support: ClassVar[int | None] = None
 
     transductive: bool = dataclasses.field(default=True, kw_only=True)
 

@@ -17,9 +17,19 @@ import numpy as np
 from jax import Array, lax
 
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
-from sbmtl_jax.errors import check_choice
+from sbmtl_jax.errors import InputError, check_choice
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
-from sbmtl_jax.types import Embedding, Evidence, Scores, State, Statistics, Support, Weights
+from sbmtl_jax.types import (
+    Answers,
+    Embedding,
+    Evidence,
+    Normalization,
+    Scores,
+    State,
+    Statistics,
+    Support,
+    Weights,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,24 +38,46 @@ class Pipeline:
 
     Attributes:
         zoom: a frame is resized to `zoom × image_size` on both sides, and its centre is kept.
-        statistics: what the trunks normalise with: the whole `episode`; the `support` set; the
-            support set for itself and for the `queries` their own batch; or those `stored`.
+        statistics: whose statistics every batch normalisation uses.
     """
 
     branches: tuple[Branch, ...]
     head: Head
     image_size: int = 224
     zoom: float = 1.0
-    statistics: str = "stored"
+    statistics: Normalization = Normalization.STORED
 
     def __post_init__(self) -> None:
-        check_choice("statistics", self.statistics, ("episode", "support", "queries", "stored"))
+        check_choice("statistics", self.statistics, list(Normalization))
+        object.__setattr__(self, "statistics", Normalization(self.statistics))
+
+    @property
+    def running_branches(self) -> tuple[Branch, ...]:
+        return tuple(branch.under(self.statistics) for branch in self.branches)
+
+    @property
+    def reads_other_queries(self) -> bool:
+        """Whether one query's answer may depend on another."""
+        related = self.statistics.reads_queries or self.head.relates_queries
+        return self.head.transductive and (related or not self._keeps_images_apart)
 
     @property
     def must_isolate_queries(self) -> bool:
         """Whether queries may not inform each other, and some part might let them."""
-        parts: tuple = (*self.branches, self.head)
-        return not self.head.transductive and not all(map(keeps_images_apart, parts))
+        return not self.head.transductive and not self._keeps_images_apart
+
+    @property
+    def _keeps_images_apart(self) -> bool:
+        return keeps_images_apart(self.head) and all(map(keeps_images_apart, self.running_branches))
+
+    @property
+    def fine_tunes(self) -> bool:
+        return any(branch.fine_tunes for branch in self.branches)
+
+    @property
+    def takes_any_ways(self) -> bool:
+        """Whether no weight is tied to a number of classes, so that classes may be padded."""
+        return not self.head.fixed_ways and not any(b.fixed_ways for b in self.branches)
 
     @property
     def encoders(self) -> tuple[Encoder, ...]:
@@ -54,6 +86,21 @@ class Pipeline:
     @property
     def frame_size(self) -> int:
         return int(self.image_size * self.zoom)
+
+    def check_episodes(self, ways: int, grouping: str = "single") -> None:
+        """Refuses episodes that a part cannot take."""
+        if self.head.fixed_ways not in (None, ways):
+            raise InputError(
+                f"This model's GNN takes exactly {self.head.fixed_ways} classes, not {ways}; "
+                "use a shipped model, or train one with --ways to match."
+            )
+        if grouping != "single" and not self.head.takes_groups:
+            raise InputError(f"--grouping={grouping} applies only to the paper's GNN; drop it.")
+        for encoder in self.encoders:
+            if (encoder.image_size or self.image_size) < encoder.least_side:
+                raise InputError(
+                    f"{encoder.title} needs an --image_size of {encoder.least_side} or more."
+                )
 
 
 class Model(NamedTuple):
@@ -77,6 +124,8 @@ def preprocess(encoder: Encoder, images: Array, size: int) -> Array:
     chex.assert_shape(images, (None, None, None, 3))
     margin = (images.shape[1] - size) // 2
     centre = images[:, margin : margin + size, margin : margin + size]
+    if own := encoder.image_size:
+        centre = jax.image.resize(centre, (images.shape[0], own, own, 3), "cubic")
     mean, deviation = 255 * np.array([encoder.pixel_mean, encoder.pixel_deviation], np.float32)
     return (centre - mean) / deviation
 
@@ -99,7 +148,8 @@ def each_alone(function: Callable, *batches: Any) -> Any:
         outputs = function(*jax.tree.map(lambda x: x[None], rows))
         return jax.tree.map(lambda x: x[0], outputs)
 
-    return lax.map(one, batches, batch_size=16)
+    count = jax.tree.leaves(batches)[0].shape[0]
+    return lax.map(one, batches, batch_size=None if jax.export.is_symbolic_dim(count) else 16)
 
 
 def stored_statistics(pipeline: Pipeline, weights: Weights) -> Statistics:
@@ -120,6 +170,7 @@ def embed(
             frames,
             pipeline.image_size,
         )
+    chex.assert_tree_shape_prefix(embedding, frames.shape[:1])
     return embedding, used
 
 
@@ -127,17 +178,17 @@ def embed_episode(
     pipeline: Pipeline, weights: Weights, support: Array, queries: Array
 ) -> tuple[Embedding, Embedding, Statistics]:
     """Embeds both sets as `pipeline.statistics` says. Also returns the support set's statistics."""
-    if pipeline.statistics == "episode":
+    if pipeline.statistics.adapts_to_queries:
         both, statistics = embed(pipeline, weights, jnp.concatenate([support, queries]), None)
         first = jax.tree.map(lambda x: x[: len(support)], both)
         return first, jax.tree.map(lambda x: x[len(support) :], both), statistics
-    stored = stored_statistics(pipeline, weights) if pipeline.statistics == "stored" else None
+    stored = stored_statistics(pipeline, weights) if pipeline.statistics.has_fixed_trunks else None
     first, statistics = embed(pipeline, weights, support, stored)
-    for_queries = None if pipeline.statistics == "queries" else statistics
+    for_queries = None if pipeline.statistics.reads_queries else statistics
     return first, embed(pipeline, weights, queries, for_queries)[0], statistics
 
 
-def embed_views(
+def embed_augmented(
     pipeline: Pipeline,
     augmentation: Augmentation,
     weights: Weights,
@@ -151,8 +202,8 @@ def embed_views(
     wanted = {(e.name, branch.augmented_output) for branch in users for e in branch.encoders}
 
     def one_copy(key: Array) -> Embedding:
-        views = augment(augmentation, frames, pipeline.image_size, key)
-        embedding, _ = embed(pipeline, weights, views, statistics)
+        copy = augment(augmentation, frames, pipeline.image_size, key)
+        embedding, _ = embed(pipeline, weights, copy, statistics)
         return {
             name: {kind: x for kind, x in outputs.items() if (name, kind) in wanted}
             for name, outputs in embedding.items()
@@ -164,10 +215,11 @@ def embed_views(
 
 def adapt(pipeline: Pipeline, weights: Weights, support: Support, key: Array) -> State:
     """Fits every branch to the support set."""
+    chex.assert_rank(support.targets, 2)
     chex.assert_tree_shape_prefix(support.embedding, support.targets.shape[:1])
     # Every branch gets the same key, so that it adapts alike with or without the others.
-    branches = {branch.name: branch.adapt(weights, support, key) for branch in pipeline.branches}
-    return {"branches": branches, "targets": support.targets}
+    branches = {b.name: b.adapt(weights, support, key) for b in pipeline.running_branches}
+    return State(branches, support.targets)
 
 
 def score_branches(
@@ -175,16 +227,20 @@ def score_branches(
 ) -> dict[str, Scores]:
     """The first half of `score`. What it returns can be stored, and given to many heads."""
     chex.assert_tree_shape_prefix(queries, query_mask.shape)
-    return {
-        branch.name: branch.score(state["branches"][branch.name], queries, query_mask)
-        for branch in pipeline.branches
+    scores = {
+        branch.name: branch.score(state.branches[branch.name], queries, query_mask)
+        for branch in pipeline.running_branches
     }
+    for found in scores.values():
+        chex.assert_shape(found.support, (len(state.targets), None))
+        chex.assert_shape(found.queries, (*query_mask.shape, found.support.shape[1]))
+    return scores
 
 
 def decide(head: Head, params: dict, evidence: Evidence) -> Array:
     """The second half of `score`."""
     logits = head.apply({"params": params}, evidence)
-    chex.assert_shape(logits, (len(evidence.query_mask), evidence.targets.shape[1]))
+    chex.assert_shape(logits, (*evidence.query_mask.shape, evidence.targets.shape[1]))
     return hide_absent_classes(jnp.asarray(logits), evidence.targets)
 
 
@@ -198,16 +254,37 @@ def score(
 ) -> Array:
     """Returns the queries' logits, [Q, W]. `query_mask` [Q] is false for padding."""
     if query_mask is None:
-        query_mask = jnp.ones(len(jax.tree.leaves(queries)[0]), bool)
+        query_mask = jnp.ones(jax.tree.leaves(queries)[0].shape[0], bool)
 
     def together(queries: Embedding, query_mask: Array) -> Array:
         scores = score_branches(pipeline, state, queries, query_mask)
-        evidence = Evidence(scores, state["targets"], query_mask, groups)
+        evidence = Evidence(scores, state.targets, query_mask, groups)
         return decide(pipeline.head, weights.get("head", {}), evidence)
 
     if pipeline.must_isolate_queries:
         return each_alone(together, queries, jnp.ones_like(query_mask))
     return together(queries, query_mask)
+
+
+def classify(
+    pipeline: Pipeline,
+    weights: Weights,
+    state: State,
+    frames: Array | None,
+    query_mask: Array | None = None,
+    embedding: Embedding | None = None,
+) -> Answers:
+    """From frames [Q, F, F, 3] to probabilities. A cached `embedding` may stand in for them."""
+    if frames is not None:
+        embedding, _ = embed(pipeline, weights, frames, stored_statistics(pipeline, weights))
+    assert embedding is not None
+    probabilities = jax.nn.softmax(score(pipeline, weights, state, embedding, query_mask))
+    opinions = [
+        branch.unfamiliarity(state.branches[branch.name], embedding, state.targets)
+        for branch in pipeline.running_branches
+    ]
+    given = [x for x in opinions if x is not None] or [1 - probabilities.max(axis=1)]
+    return Answers(probabilities, jnp.stack(given).mean(axis=0))
 
 
 def init_weights(pipeline: Pipeline, ways: int, key: Array, given: dict | None = None) -> Weights:

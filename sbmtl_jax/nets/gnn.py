@@ -1,14 +1,20 @@
 """The paper's graph neural network (equations 3 and 4)."""
 
+import functools
+import math
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.nn.initializers import Initializer
 
+from sbmtl_jax.nets.cpu import CACHED_PAIRS, on_a_cpu
 from sbmtl_jax.nets.layers import moments, standardize
+
+_MOST_PAIRS = 2**18
 
 
 class SetNorm(nn.Module):
@@ -95,24 +101,32 @@ class GNN(nn.Module):
         return GraphConv(self.ways, self.width, True, voting, name="output")(nodes, mask)
 
 
-def classify_queries(gnn: GNN, support: Array, mask: Array, queries: Array, chunk: int) -> Array:
-    """Joins the support nodes [S, F] to each group of queries [G, K, F]; returns [G, K, ways].
+def classify_in_chunks(
+    params: dict, support: Array, mask: Array, queries: Array, *, gnn: GNN, pairs: int
+) -> Array:
+    """`classify_queries`, for as many graphs at a time as have about `pairs` pairs of nodes.
 
-    The graphs run `chunk` at a time and a gradient recomputes each chunk, so memory does not grow
-    with G. `gnn` must be bound, as it is inside another module or `nn.apply`.
+    A gradient recomputes each chunk, so memory does not grow with the number of graphs.
     """
     graphs, size, features = queries.shape
-    chunks = -(-graphs // chunk)
-    chunk = -(-graphs // chunks)
-    queries = jnp.pad(queries, ((0, chunks * chunk - graphs), (0, 0), (0, 0)))
     mask = jnp.pad(mask, (0, size), constant_values=True)
 
-    def run(gnn: GNN, _: None, queries: Array) -> tuple[None, Array]:
-        nodes = jnp.concatenate([jnp.tile(support, (chunk, 1, 1)), queries], axis=1)
-        return None, gnn(nodes, mask)[:, len(support) :]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def run(queries: Array) -> Array:
+        nodes = jnp.concatenate([jnp.tile(support, (len(queries), 1, 1)), queries], axis=1)
+        return jnp.asarray(gnn.apply({"params": params}, nodes, mask))[:, len(support) :]
 
-    over_chunks = nn.scan(
-        nn.remat(run, prevent_cse=False), variable_broadcast="params", split_rngs={"params": False}
-    )
-    _, logits = over_chunks(gnn, None, queries.reshape(chunks, chunk, size, features))
+    if jax.export.is_symbolic_dim(graphs):
+        return lax.map(run, queries[:, None])[:, 0]
+    chunks = math.ceil(graphs / max(1, pairs // math.comb(len(mask), 2)))
+    queries = jnp.pad(queries, ((0, -graphs % chunks), (0, 0), (0, 0)))
+    logits = lax.map(run, queries.reshape(chunks, -1, size, features))
     return logits.reshape(-1, size, gnn.ways)[:graphs]
+
+
+@on_a_cpu(functools.partial(classify_in_chunks, pairs=CACHED_PAIRS))
+def classify_queries(
+    params: dict, support: Array, mask: Array, queries: Array, *, gnn: GNN
+) -> Array:
+    """Joins the support nodes [S, F] to each group of queries [G, K, F]; returns [G, K, ways]."""
+    return classify_in_chunks(params, support, mask, queries, gnn=gnn, pairs=_MOST_PAIRS)

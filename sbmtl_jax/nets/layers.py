@@ -1,41 +1,72 @@
-"""Pooling and normalisation."""
+"""Convolution, pooling and batch normalisation, on maps [N, H, W, C]."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sbmtl_jax.nets.convolution import windows
+from sbmtl_jax.nets.cpu import convolution as cpu_convolution
+from sbmtl_jax.nets.cpu import layers as cpu
+from sbmtl_jax.nets.cpu import on_a_cpu
+from sbmtl_jax.nets.windows import max_pool, taps, xla_conv
 
 EPSILON = 1e-5
 
 
-def max_pool(x: Array) -> Array:
-    """3 × 3 at stride 2. As a maximum of slices its gradient is several times faster on a CPU."""
-    for axis in (1, 2):
-        x = functools.reduce(jnp.maximum, windows(x, 3, 2, axis, -jnp.inf))
-    return x
+class Tap(NamedTuple):
+    """What can be read from a network after one block.
+
+    Attributes:
+        patches: [N, H, W, C].
+        token: [N, D], if the block has one vector for the image. The last block's is the network's
+            final features.
+    """
+
+    patches: Array
+    token: Array | None = None
 
 
+@on_a_cpu(cpu_convolution.convolve)
+def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool) -> Array:
+    """The kernel is [k, k, in, out] and, if `adapted`, an episode's own."""
+    if adapted:  # Under `vmap` this is a batched product, where a convolution becomes grouped.
+        patches = jnp.concatenate(taps(x, len(kernel), stride), axis=-1)
+        return patches @ kernel.reshape(-1, kernel.shape[-1])
+    return xla_conv(x, kernel, stride)
+
+
+@on_a_cpu(cpu_convolution.convolve_depthwise)
+def convolve_depthwise(x: Array, kernel: Array) -> Array:
+    """The kernel is [k, k, 1, C]."""
+    return xla_conv(x, kernel, 1, groups=x.shape[-1])
+
+
+@on_a_cpu(cpu.convolve_and_pool)
+def convolve_and_pool(images: Array, kernel: Array) -> tuple[Array, Array, Array]:
+    """A convolution at stride 2, max-pooled; and its mean and variance before the pooling."""
+    x = xla_conv(images, kernel, 2)
+    return max_pool(x), *moments(x.reshape(-1, x.shape[-1]))
+
+
+def halve(x: Array) -> Array:
+    """Averages squares of 2 × 2, or what there is of one at an odd edge."""
+    odd = x.shape[1] % 2
+    squares = patchify(jnp.pad(x, ((0, 0), (0, odd), (0, odd), (0, 0)), "edge"), 2)
+    return squares.reshape(*squares.shape[:3], 4, -1).mean(axis=3)
+
+
+def patchify(x: Array, size: int) -> Array:
+    """Cuts maps into squares, for a convolution whose stride is its size to be a dense layer."""
+    count, side = x.shape[0], x.shape[1] // size
+    x = x[:, : side * size, : side * size].reshape(count, side, size, side, -1)
+    return x.swapaxes(2, 3).reshape(count, side, side, -1)
+
+
+@on_a_cpu(cpu.sum_rows)
 def sum_rows(x: Array) -> Array:
-    """Sums x [..., N, C] to [..., C]. On a CPU, XLA vectorises this only if it is a product."""
-    if jax.default_backend() != "cpu":
-        return x.sum(axis=-2)
-    ones = jnp.ones(x.shape[:-1], x.dtype)
-    return jnp.einsum("...n,...nc->...c", ones, lax.optimization_barrier(x), precision="highest")
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def repeat_rows(x: Array, rows: int) -> Array:
-    """Broadcasts x [..., C] to [..., rows, C], with `sum_rows` as its gradient."""
-    return jnp.broadcast_to(x[..., None, :], (*x.shape[:-1], rows, x.shape[-1]))
-
-
-repeat_rows.defvjp(lambda x, rows: (repeat_rows(x, rows), None), lambda _, __, g: (sum_rows(g),))
+    """Sums x [..., N, C] to [..., C]."""
+    return x.sum(axis=-2)
 
 
 def masked_mean(x: Array, mask: Array | None = None) -> Array:
@@ -45,6 +76,10 @@ def masked_mean(x: Array, mask: Array | None = None) -> Array:
     return sum_rows(jnp.where(mask[:, None], x, 0)) / mask.sum()
 
 
+def spatial_mean(x: Array) -> Array:
+    return masked_mean(x.reshape(x.shape[0], -1, x.shape[-1]))
+
+
 def moments(x: Array, mask: Array | None = None) -> tuple[Array, Array]:
     """Returns the mean and variance of each channel of x [..., N, C]."""
     mean = masked_mean(x, mask)
@@ -52,13 +87,14 @@ def moments(x: Array, mask: Array | None = None) -> tuple[Array, Array]:
     return mean, masked_mean(jnp.square(x - lax.stop_gradient(mean)[..., None, :]), mask)
 
 
+@on_a_cpu(cpu.shift_and_scale)
+def _shift_and_scale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return (x - mean[..., None, :]) * gain[..., None, :] + bias
+
+
 def standardize(x: Array, mean: Array, variance: Array, scale: Array, bias: Array) -> Array:
     """Normalises x [..., N, C] with moments [..., C], then scales and shifts it."""
-    gain, rows = scale * lax.rsqrt(variance + EPSILON), x.shape[-2]
-    # Equal to (x − mean) × gain + bias, with two sums over the rows in its gradient, not three.
-    centre = lax.stop_gradient(mean)
-    shift = bias + (centre - mean) * gain
-    return (x - centre[..., None, :]) * repeat_rows(gain, rows) + repeat_rows(shift, rows)
+    return _shift_and_scale(x, mean, scale * lax.rsqrt(variance + EPSILON), bias)
 
 
 class Norm(nn.Module):
@@ -74,18 +110,17 @@ class Norm(nn.Module):
         self.scale = self.param("scale", nn.initializers.ones, (self.features,))
         self.bias = self.param("bias", nn.initializers.zeros, (self.features,))
 
-    def __call__(self, x: Array, mask: Array | None = None) -> Array:
+    def __call__(
+        self, x: Array, mask: Array | None = None, measured: tuple[Array, Array] | None = None
+    ) -> Array:
+        """mask [N] is false for padding. `measured` are the batch's moments, if they are known."""
         rows = x.reshape(-1, self.features)
-        row_mask = None if mask is None else mask.repeat(len(rows) // len(x))
-        return self.normalize(x, lambda: moments(rows, row_mask))
-
-    def normalize(self, x: Array, measure: Callable[[], tuple[Array, Array]]) -> Array:
         if self.is_mutable_collection("statistics"):
-            mean, variance = measure()
+            row_mask = None if mask is None else mask.repeat(x.shape[1] * x.shape[2])
+            mean, variance = measured or moments(rows, row_mask)
             self.put_variable("statistics", "mean", mean)
             self.put_variable("statistics", "variance", variance)
         mean, variance = (self.get_variable("statistics", name) for name in ("mean", "variance"))
-        rows = x.reshape(-1, self.features)
         return standardize(rows, mean, variance, self.scale, self.bias).reshape(x.shape)
 
 

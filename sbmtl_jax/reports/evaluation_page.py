@@ -10,6 +10,7 @@ import numpy as np
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.reports.pages import thumbnails, write_page
+from sbmtl_jax.reports.predictions import score_notes, weakest_first
 from sbmtl_jax.reports.runs import reads_query_labels, run_name
 
 # CropDisease's 38 classes fit whole. Of a larger set, only the most confused are drawn.
@@ -19,9 +20,6 @@ _PAIRS, _MISTAKES, _BINS = 10, 24, 20
 
 def write_evaluation_page(path: Path, results: dict, data: ImageSet) -> None:
     """Writes `results`, the contents of a results.json, with thumbnails from `data`."""
-    mistakes = results.get("mistakes", [])[:_MISTAKES]
-    levels = Levels.parse(results["config"].get("window"), results["config"].get("bands"))
-    pictures = thumbnails([data.images[mistake["image"]] for mistake in mistakes], levels)
     write_page(
         path,
         "evaluation.html",
@@ -30,8 +28,28 @@ def write_evaluation_page(path: Path, results: dict, data: ImageSet) -> None:
         reads_query_labels=reads_query_labels(results),
         spread=_spread(results["episode_accuracies"], results["accuracy"], results["ci95"]),
         confusion=_confusion(results.get("confusion", []), results["data"]["classes"]),
-        mistakes=list(zip(mistakes, pictures, strict=True)),
+        mistakes=_mistakes(results, data),
     )
+
+
+def write_classifier_page(path: Path, results: dict, data: ImageSet) -> None:
+    """The same for a saved classifier's score on a test set."""
+    write_page(
+        path,
+        "classifier.html",
+        results=results,
+        notes=score_notes(results),
+        classes=weakest_first(results["classes"]),
+        confusion=_confusion(results["confusion"], results["data"]["classes"]),
+        mistakes=_mistakes(results, data),
+    )
+
+
+def _mistakes(results: dict, data: ImageSet) -> list[tuple[dict, str | None]]:
+    mistakes = results.get("mistakes", [])[:_MISTAKES]
+    levels = Levels.parse(results["config"].get("window"), results["config"].get("bands"))
+    pictures = thumbnails([data.images[mistake["image"]] for mistake in mistakes], levels)
+    return list(zip(mistakes, pictures, strict=True))
 
 
 def _spread(accuracies: Sequence[float], mean: float, half_width: float) -> dict:

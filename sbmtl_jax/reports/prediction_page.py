@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.reports.pages import THUMBNAIL_SIZE, thumbnails, write_page
+from sbmtl_jax.reports.predictions import weakest_first
 
 _TO_LABEL, _UNREADABLE = 24, 100
 # The classes share the gallery. Past one large thumbnail each, they get one small one each.
@@ -135,14 +136,9 @@ class PredictionPage:
             small_pictures=None if each else self._pictures(sampled, _SMALL_SIZE),
             unreadable=self.unreadable,
             unreadable_count=self.unreadable_count,
-            quality=quality and _weakest_first(quality),
+            quality=quality and quality | {"classes": weakest_first(quality["classes"])},
         )
 
     def _pictures(self, predictions: Sequence[_Prediction], size: int) -> dict[Path, str | None]:
         paths = list(dict.fromkeys(prediction.path for prediction in predictions))
         return dict(zip(paths, thumbnails(paths, self._levels, size), strict=True))
-
-
-def _weakest_first(quality: dict) -> dict:
-    classes = sorted(quality["classes"], key=lambda row: (row["recall"] is None, row["recall"]))
-    return quality | {"classes": classes}

@@ -61,13 +61,7 @@ def quality_text(quality: dict) -> str:
                 f"That leaves out {left_out} of {len(quality['classes'])} classes, which have one "
                 "image, group or set of near copies and may do much worse; label a second of each."
             )
-        lines.append("recall  precision  images  class")
-        weakest_first = sorted(quality["classes"], key=lambda row: row["recall"] or 0)
-        lines += [
-            f"{_percent(row['recall']):>6}  {_percent(row['precision']):>9}  {row['images']:6}  "
-            f"{_printable(row['name'])}"
-            for row in weakest_first
-        ]
+        lines += _class_lines(quality["classes"])
     doubts = [
         f"Likely mislabelled: {image['name']} is labelled {image['label']!r} and looks like "
         f"{image['suggested']!r} ({image['confidence']:.0%})"
@@ -87,6 +81,52 @@ def quality_text(quality: dict) -> str:
         if notes[_SHOWN:]:
             lines.append(f"... and {len(notes) - _SHOWN} more")
     return "\n".join(lines)
+
+
+def score_text(results: dict) -> str:
+    """Of a saved classifier on a test set."""
+    low, high = results["interval"]
+    headline = (
+        f"{results['accuracy']:.2f}% (95% interval {low:.2f} to {high:.2f}) on "
+        f"{results['images']:,} images of {results['data']['name']}; "
+        + " and ".join(results["model"]["encoders"])
+    )
+    lines = [headline, *score_notes(results)]
+    return "\n".join([*map(_printable, lines), *_class_lines(results["classes"])])
+
+
+def score_notes(results: dict) -> list[str]:
+    fitted_on, copies = results["fitted_on"], results["copies"]
+    notes = [
+        "This classifier does not record its images, so any of them here flatter it; fit it again."
+        if fitted_on is None
+        else f"Left out: {fitted_on:,} images that the classifier was fitted on."
+    ]
+    if copies["exact"]:
+        notes.append(f"Left out: {copies['exact']:,} exact copies of other images here.")
+    if copies["near"]:
+        notes.append(
+            f"{copies['near']:,} of the {copies['checked']:,} images checked seem to be near "
+            "copies of labelled ones, and flatter the accuracy."
+        )
+    if unknown := results["unknown_classes"]:
+        more = f" and {len(unknown) - _SHOWN} more" if unknown[_SHOWN:] else ""
+        notes.append(
+            f"Counted as mistakes, since it lacks their class: {', '.join(unknown[:_SHOWN])}{more}."
+        )
+    return notes
+
+
+def weakest_first(classes: list[dict]) -> list[dict]:
+    return sorted(classes, key=lambda row: (row["recall"] is None, row["recall"]))
+
+
+def _class_lines(classes: list[dict]) -> list[str]:
+    return ["recall  precision  images  class"] + [
+        f"{_percent(row['recall']):>6}  {_percent(row['precision']):>9}  {row['images']:6}  "
+        f"{_printable(row['name'])}"
+        for row in weakest_first(classes)
+    ]
 
 
 def _percent(value: float | None) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sbmtl_jax import outputs
-from sbmtl_jax.errors import InputError
 from sbmtl_jax.reports import markdown, run_tables
 from sbmtl_jax.reports.figure import chart, write_figure
 from sbmtl_jax.reports.paper_tables import on_the_benchmark, paper_tables
@@ -21,11 +20,9 @@ def write_report(folders: Iterable[str | os.PathLike], out: str | os.PathLike) -
         The text of tables.md.
     """
     out = Path(out).expanduser()
-    if str(out) == "-" or (out.exists() and not out.is_dir()):
-        raise InputError(f"--out={out} is a file; give a folder.")
     runs = find_runs([folders] if isinstance(folders, str | os.PathLike) else folders)
     for name in (TABLES, FIGURE):
-        outputs.check(out / name)
+        outputs.check_in_folder(out, name)
     title = "Figure 3: mean accuracy by method and shots" if on_the_benchmark(runs) else "Accuracy"
     text = markdown.paragraphs(
         "# Results",

@@ -11,15 +11,10 @@ from typing import Any, NamedTuple
 from sbmtl_jax.config import RESULTS_FORMAT
 from sbmtl_jax.data.labels.folders import find_files
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.method.registry import METHODS
 from sbmtl_jax.reports import published
 
-METHOD_NAMES = {
-    "protonet": "ProtoNet",
-    "ft_last1": "FT Last1",
-    "transft": "TransFT",
-    "linear_mtl": "Linear MTL",
-    "sbmtl": "SB-MTL",
-}
+METHOD_NAMES = {name: method.title for name, method in METHODS.items()}
 _GROUPING_NAMES = {"by_label": "groups by label", "random": "random groups"}
 
 _log = logging.getLogger(__name__)
@@ -157,6 +152,8 @@ def _read(path: Path, expected: bool) -> Run | None:
             raise InputError(damaged) from None
         _log.warning("Skipping %s, which is not valid JSON.", path)
         return None
+    if isinstance(results, dict) and results.get("kind") == "classifier":
+        return None  # A saved classifier's test has no episodes.
     if not isinstance(results, dict) or "episode_accuracies" not in results:
         if expected:
             raise InputError(damaged)

@@ -21,7 +21,7 @@ from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, run_encoder
 from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import code, devices
-from sbmtl_jax.runtime.model_file import weights_fingerprint
+from sbmtl_jax.runtime.descriptions import weights_fingerprint
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
 from sbmtl_jax.types import Embedding
 
@@ -165,7 +165,9 @@ class Embedder:
         return jax.device_get(function(self._on_device[encoder.name], frames))
 
     def _prefix(self, encoder: Encoder) -> bytes:
-        settings = dataclasses.replace(encoder, name="", source=None, frozen=False)
+        settings = dataclasses.replace(
+            encoder, name="", source=None, frozen=False, pretraining=None
+        )
         weights = weights_fingerprint(self._variables[encoder.name])
         size, side = self.pipeline.image_size, self.pipeline.frame_size
         frames = jax.ShapeDtypeStruct((self.chunk, side, side, 3), np.uint8)

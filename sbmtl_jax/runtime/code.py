@@ -13,7 +13,7 @@ import numpy as np
 from sbmtl_jax.config import EpisodeConfig
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.method.recipes import BUILT_IN_PARTS
+from sbmtl_jax.method.registry import built_in_parts
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.types import Evidence, Support, Weights
 
@@ -79,4 +79,4 @@ def _has_own_parts(value: Any) -> bool:
     if not dataclasses.is_dataclass(value):
         return False
     fields = (getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "parent")
-    return type(value) not in BUILT_IN_PARTS or any(map(_has_own_parts, fields))
+    return type(value) not in built_in_parts().values() or any(map(_has_own_parts, fields))

@@ -10,11 +10,19 @@ import numpy as np
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method.paper.fine_tune import FineTune
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.types import Embedding, Evidence, Scores, State, Support, Weights
+from sbmtl_jax.types import (
+    Embedding,
+    Evidence,
+    Normalization,
+    Scores,
+    State,
+    Statistics,
+    Support,
+    Weights,
+)
 
 _EMBEDDINGS_IN_MEMORY = 2**30
 
@@ -28,16 +36,24 @@ class Task(NamedTuple):
     key: np.ndarray
 
 
+class Embedded(NamedTuple):
+    """A batch of episodes after the trunks, with the statistics that their support sets had."""
+
+    support: Embedding
+    queries: Embedding
+    statistics: Statistics | None
+
+
 def episode_key(seed: int, index: int, stream: int = 0) -> np.ndarray:
     """Raw key data, made on the host; `jax.random.wrap_key_data` turns it into a key."""
     return np.random.SeedSequence([seed, index, stream]).generate_state(2)
 
 
-def episode_bytes(pipeline: Pipeline, support: int, queries: int, views: bool = False) -> int:
+def episode_bytes(pipeline: Pipeline, support: int, queries: int, augmented: bool = False) -> int:
     """A rough bound on the memory of one test episode. It only decides how many run at once."""
-    pixels, tuned = pipeline.image_size**2, sum(isinstance(b, FineTune) for b in pipeline.branches)
-    trunk = 0 if pipeline.statistics == "stored" else 64 * pixels * (support + queries)
-    extra = 8 * pixels * support * TEST_COPIES * tuned if views else 0
+    pixels, tuned = pipeline.image_size**2, sum(b.fine_tunes for b in pipeline.branches)
+    trunk = 0 if pipeline.statistics.has_fixed_trunks else 64 * pixels * (support + queries)
+    extra = 8 * pixels * support * TEST_COPIES * tuned if augmented else 0
     return 2**25 + 2**27 * tuned + trunk + extra + 1000 * support**2
 
 
@@ -50,11 +66,13 @@ def _adapt(
     statistics: Any,
     key_data: jax.Array,
 ) -> State:
-    adapt_key, view_key = jax.random.split(jax.random.wrap_key_data(key_data))
+    adapt_key, copy_key = jax.random.split(jax.random.wrap_key_data(key_data))
     if augmentation:
         statistics = statistics or steps.stored_statistics(pipeline, weights)
-        views = steps.embed_views(pipeline, augmentation, weights, frames, statistics, view_key)
-        support = support._replace(views=views)
+        copies = steps.embed_augmented(
+            pipeline, augmentation, weights, frames, statistics, copy_key
+        )
+        support = support._replace(augmented=copies)
     return steps.adapt(pipeline, weights, support, adapt_key)
 
 
@@ -71,11 +89,14 @@ def _predict(
 class Runner:
     """Each method takes as many tasks as the devices share evenly, and returns stacked arrays."""
 
-    def __init__(self, model: Model, frames: Frames, precision: str) -> None:
-        self.pipeline, self.frames, self.precision = model.pipeline, frames, precision
+    def __init__(
+        self, model: Model, frames: Frames, precision: str, augmentation: Augmentation | None = None
+    ) -> None:
+        self.pipeline, self.frames = model.pipeline, frames
+        self.precision, self.augmentation = precision, augmentation
         self.weights = devices.replicate(model.weights)
-        stored = model.pipeline.statistics == "stored"
-        self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if stored else None
+        cached = model.pipeline.statistics.has_fixed_trunks
+        self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if cached else None
 
     def embed_ahead(self, indices: Sequence[int]) -> Iterator[Embedding]:
         """Fills the cache with whatever no episode changes, as it is read. There may be nothing."""
@@ -85,32 +106,30 @@ class Runner:
         for _ in self.embed_ahead(indices):
             pass
 
-    def embed(self, tasks: Sequence[Task], statistics: str | None = None) -> tuple:
-        """Returns the support set's embedding, the queries', and the trunks' statistics."""
+    def embed(self, tasks: Sequence[Task], statistics: Normalization | None = None) -> Embedded:
         if self._embedder:
-            return self._embed_cached(tasks, "support"), self._embed_cached(tasks, "queries"), None
+            support, queries = (self._embed_cached(tasks, part) for part in ("support", "queries"))
+            return Embedded(support, queries, None)
         pipeline = dataclasses.replace(
             self.pipeline, statistics=statistics or self.pipeline.statistics
         )
         function = devices.over_episodes(steps.embed_episode, (pipeline,), self.precision)
-        return function(self.weights, self._load(tasks, "support"), self._load(tasks, "queries"))
+        frames = (self._load(tasks, part) for part in ("support", "queries"))
+        return Embedded(*function(self.weights, *frames))
 
-    def adapt(
-        self, tasks: Sequence[Task], embedded: tuple, augmentation: Augmentation | None = None
-    ) -> State:
-        embedding, _, statistics = embedded
-        batch = devices.stack([(task.targets, task.key) for task in tasks])
-        targets, keys = devices.shard(batch)
-        frames = self._load(tasks, "support") if augmentation else None
-        function = devices.over_episodes(_adapt, (self.pipeline, augmentation), self.precision)
-        return function(self.weights, Support(embedding, targets), frames, statistics, keys)
+    def adapt(self, tasks: Sequence[Task], embedded: Embedded) -> State:
+        targets, keys = devices.shard(devices.stack([(task.targets, task.key) for task in tasks]))
+        frames = self._load(tasks, "support") if self.augmentation else None
+        function = devices.over_episodes(_adapt, (self.pipeline, self.augmentation), self.precision)
+        support = Support(embedded.support, targets)
+        return function(self.weights, support, frames, embedded.statistics, keys)
 
     def score(self, pipeline: Pipeline, state: State, queries: Embedding) -> Evidence:
         """Runs the branches of `pipeline`, which may be some of those that were adapted."""
         mask = self._no_padding(queries)
         function = devices.over_episodes(_score, (pipeline,), self.precision)
         scores: dict[str, Scores] = function(None, state, queries, mask)
-        return Evidence(scores, state["targets"], mask)
+        return Evidence(scores, state.targets, mask)
 
     def decide(self, pipeline: Pipeline, params: dict, evidence: Evidence) -> np.ndarray:
         function = devices.over_episodes(steps.decide, (pipeline.head,), self.precision)

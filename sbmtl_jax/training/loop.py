@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import traverse_util
@@ -81,7 +82,7 @@ class Trainer:
         self.state = devices.replicate(state, local=False)
 
         most = config.episodes_at_once or devices.episodes_at_once(stage.episode_bytes)
-        self._at_once = min(most, -(-self.per_step // jax.device_count()))
+        self._at_once = min(most, math.ceil(self.per_step / jax.device_count()))
         # Threads would start the devices' collective sums in different orders.
         self._streams = devices.streams(stage.episode_bytes) if jax.device_count() == 1 else 1
         self._gradient = devices.weighted_gradient(
@@ -136,8 +137,8 @@ class Trainer:
         }
         params = optax.apply_updates(state["params"], updates)
         # A gradient that overflows spoils the state, even where the loss is finite.
-        loss += 0 * optax.tree.sum((params, statistics, adam[0].nu))
-        metrics = {"loss": loss, "accuracy": 100 * accuracy}
+        sound = jnp.isfinite(optax.tree.sum((params, statistics, adam[0].nu)))
+        metrics = {"loss": jnp.where(sound, loss, jnp.nan), "accuracy": 100 * accuracy}
         return {"params": params, "statistics": statistics, "adam": adam}, metrics
 
 
@@ -181,7 +182,7 @@ def run_stage(stage: Stage, config: TrainConfig, out: Path) -> Weights:
         start, trainer.state = checkpoints.restore(trainer.state)
         log = _Log(out / "metrics.jsonl", stage.name, start)
         validations = {
-            -(-stage.steps * (i + 1) // config.validations) for i in range(config.validations)
+            math.ceil(stage.steps * (i + 1) / config.validations) for i in range(config.validations)
         }
         batches = map_ahead(
             trainer.load, range(start, stage.steps), 1 if devices.on_cpu() else DECODERS

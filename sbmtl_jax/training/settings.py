@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.method import recipes
 from sbmtl_jax.method.pipeline import Pipeline
 
 # These make a pipeline, so a model that is given has settled them.
@@ -33,7 +32,7 @@ def idle_settings(
         add(f"with --method={config.method}", "adapted_blocks", *INNER_LOOP)
         if config.method in SHIPPED_MODELS:
             add(f"with --method={config.method}, whose encoders are pretrained", "depths", "width")
-    if not recipes.fine_tunes(pipeline):
+    if not pipeline.fine_tunes:
         add("for a model with no fine-tuning", "inner_epochs", *INNER_LOOP)
     elif not {"meta", "head"} & set(stages):
         add("without the meta or head stage", "inner_epochs")

@@ -10,13 +10,14 @@ import numpy as np
 from sbmtl_jax.config import STAGES, TrainConfig
 from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
 from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.evaluation.episodes import Evaluator, Variant, make_task
-from sbmtl_jax.method import recipes
-from sbmtl_jax.method.paper.score_gnn import ScoreGNN
+from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, make_task, predict_episodes
+from sbmtl_jax.method import edits
+from sbmtl_jax.method.baselines.protonet import protonet
+from sbmtl_jax.method.paper.recipes import feature_gnn
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
 from sbmtl_jax.runtime import devices
-from sbmtl_jax.runtime.runner import episode_bytes, episode_key
+from sbmtl_jax.runtime.runner import Runner, episode_bytes, episode_key
 from sbmtl_jax.training import losses
 from sbmtl_jax.training.loop import Stage
 from sbmtl_jax.types import Weights
@@ -40,28 +41,27 @@ class Training:
         """A seed of the stage's own, so that stages do not repeat each other's episodes."""
         return self.config.seed * len(STAGES) + STAGES.index(stage)
 
-    def encoder(self, name: str) -> Encoder:
-        return next(encoder for encoder in self.pipeline.encoders if encoder.name == name)
+    def pretrained_by(self, stage: str) -> Encoder:
+        (encoder,) = (e for e in self.pipeline.encoders if e.pretraining == stage)
+        return encoder
 
     def validator(self, pipeline: Pipeline) -> Callable[[Weights], float] | None:
         if self.validation is None:
             return None
         config, frames = self.config, self.validation
         sampler = EpisodeSampler(frames.data, config.episode, config.seed)
-        grouping = config.grouping if isinstance(pipeline.head, ScoreGNN) else "single"
+        grouping = config.grouping if pipeline.head.takes_groups else "single"
 
         def validate(weights: Weights) -> float:
-            evaluator = Evaluator(
-                Model(pipeline, weights, {}),
-                frames,
-                {"model": Variant(pipeline, weights.get("head", {}), sampler, grouping)},
-                config.seed,
-                devices.resolve_precision(config.precision),
-                at_once=config.episodes_at_once,
-            )
+            precision = devices.resolve_precision(config.precision)
+            runner = Runner(Model(pipeline, weights, {}), frames, precision)
+            variant = Variant(pipeline, weights.get("head", {}), sampler, grouping)
+            indices, at_once = range(config.validation_episodes), config.episodes_at_once
             right = [
-                logits["model"].argmax(axis=1) == evaluator.episode("model", index).query_labels
-                for index, logits in evaluator.logits(range(config.validation_episodes))
+                logits.argmax(axis=1) == in_pixel_order(sampler(index), frames).query_labels
+                for index, (logits,) in predict_episodes(
+                    runner, [variant], indices, config.seed, at_once
+                )
             ]
             return 100 * float(np.mean(right))
 
@@ -70,7 +70,7 @@ class Training:
 
 def supervised_stage(run: Training, weights: Weights) -> Stage:
     config, data, size = run.config, run.frames.data, run.pipeline.image_size
-    encoder = recipes.whole(run.encoder(recipes.SUPERVISED))
+    encoder = edits.trainable(run.pretrained_by("supervised"))
     seed, batch = run.seed("supervised"), config.batch_size
     shuffle = functools.lru_cache(4)(
         lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(data))
@@ -83,7 +83,7 @@ def supervised_stage(run: Training, weights: Weights) -> Stage:
 
     shape = (sum(encoder.view_sizes), len(data.classes))
     classifier = {"kernel": np.zeros(shape, np.float32), "bias": np.zeros(shape[1], np.float32)}
-    prototypes = recipes.protonet(encoder, size)
+    prototypes = protonet((encoder,), size)
     return Stage(
         "supervised",
         config.supervised_steps,
@@ -97,9 +97,10 @@ def supervised_stage(run: Training, weights: Weights) -> Stage:
 
 
 def episodic_stage(run: Training, weights: Weights) -> Stage:
-    ways, name = run.config.episode.ways, recipes.EPISODIC
-    pipeline = recipes.feature_gnn(run.encoder(name), ways, run.pipeline.image_size)
-    start = {name: weights["encoders"][recipes.SUPERVISED if run.config.warm_start else name]}
+    ways, encoder = run.config.episode.ways, run.pretrained_by("episodic")
+    pipeline = feature_gnn(encoder, ways, run.pipeline.image_size)
+    origin = run.pretrained_by("supervised") if run.config.warm_start else encoder
+    start = {encoder.name: weights["encoders"][origin.name]}
     weights = fresh_weights(pipeline, ways, run.seed("episodic"), start)
     return _on_episodes(run, "episodic", run.config.episodic_steps, pipeline, weights)
 
@@ -107,9 +108,9 @@ def episodic_stage(run: Training, weights: Weights) -> Stage:
 def meta_stage(run: Training, weights: Weights) -> Stage:
     config, pipeline = run.config, run.pipeline
     if config.inner_epochs is not None:
-        pipeline = recipes.with_inner_epochs(pipeline, config.inner_epochs)
+        pipeline = edits.with_inner_epochs(pipeline, config.inner_epochs)
     elif config.episode.shots > _MANY_SHOTS:
-        pipeline = recipes.with_fine_tuning(pipeline, epochs=_MANY_SHOT_EPOCHS)
+        pipeline = edits.with_loop(pipeline, epochs=_MANY_SHOT_EPOCHS)
     return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)
 
 

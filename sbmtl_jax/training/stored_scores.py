@@ -10,13 +10,14 @@ import numpy as np
 from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
 from sbmtl_jax.evaluation.episodes import make_task
 from sbmtl_jax.files import fingerprint
-from sbmtl_jax.method import recipes
-from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
+from sbmtl_jax.method import edits
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.softmax_sum import SoftmaxSum
 from sbmtl_jax.progress import progress
-from sbmtl_jax.runtime import code, devices, model_file
+from sbmtl_jax.runtime import code, devices
 from sbmtl_jax.runtime.cache import disk_cache
+from sbmtl_jax.runtime.descriptions import model_fingerprint
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes
 from sbmtl_jax.threads import map_ahead
 from sbmtl_jax.training import losses, varied
@@ -29,7 +30,7 @@ Example = tuple[Evidence, np.ndarray]
 
 def head_stage(run: Training, weights: Weights) -> Stage:
     config = run.config
-    pipeline = recipes.with_inner_epochs(run.pipeline, config.inner_epochs)
+    pipeline = edits.with_inner_epochs(run.pipeline, config.inner_epochs)
     model = Model(pipeline, weights, {})
     draw = (_fixed_examples if pipeline.head.fixed_ways else _varied_examples)(run, model)
     loss = functools.partial(losses.head_loss, pipeline.head)
@@ -68,7 +69,9 @@ def _varied_examples(run: Training, model: Model) -> Callable[[int], Example]:
         varied.draw_pool(run.frames.data, config.episode, seed, index)
         for index in range(config.head_episodes)
     ]
-    harder = model._replace(pipeline=recipes.with_dropped_views(model.pipeline))
+    harder = model._replace(
+        pipeline=edits.each_branch(model.pipeline, lambda b: b.for_head_training())
+    )
     stored = stored_scores(run, harder, [pool.task for pool in pools])
     rows = max(len(pool.task.targets) for pool in pools)
 
@@ -101,9 +104,7 @@ def _branch_scores(
     alone = Model(pipeline, weights, {})
     runner = Runner(alone, run.frames, precision)
     versions = (code.of_built_in_parts(), code.of_model(alone, run.config.episode))
-    prefix = fingerprint(
-        model_file.model_fingerprint(alone), versions, precision, jax.default_backend()
-    )
+    prefix = fingerprint(model_fingerprint(alone), versions, precision, jax.default_backend())
     cache = disk_cache()
 
     def one(task: Task) -> Scores:
@@ -112,7 +113,7 @@ def _branch_scores(
         if (row := cache.get(key)) is None:
             batch = [task] * jax.local_device_count()
             embedded = runner.embed(batch)
-            evidence = runner.score(pipeline, runner.adapt(batch, embedded), embedded[1])
+            evidence = runner.score(pipeline, runner.adapt(batch, embedded), embedded.queries)
             scores = jax.tree.map(lambda x: np.asarray(x)[0], evidence.scores[branch.name])
             row = {"support": scores.support, "queries": scores.queries}
             row |= scores.graph._asdict() if scores.graph else {}

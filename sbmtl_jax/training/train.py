@@ -9,21 +9,23 @@ from pathlib import Path
 import numpy as np
 
 from sbmtl_jax import files
-from sbmtl_jax.config import SHIPPED_MODELS, STAGES, TrainConfig, flat_settings
+from sbmtl_jax.config import STAGES, TrainConfig, flat_settings
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, keep_classes
 from sbmtl_jax.data.frames import Frames, refuse_idle_window
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.files import fingerprint
-from sbmtl_jax.method import recipes
+from sbmtl_jax.method import edits
+from sbmtl_jax.method.anyway.recipes import SHIPPED, anyway
+from sbmtl_jax.method.baselines.protonet import protonet
 from sbmtl_jax.method.encoders import ResNetEncoder
 from sbmtl_jax.method.paper.inner_loop import InnerLoop
-from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
+from sbmtl_jax.method.paper.recipes import sbmtl
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.nets import hub
 from sbmtl_jax.nets.resnet import ResNet
-from sbmtl_jax.nets.vit import ViT
 from sbmtl_jax.runtime import code, devices, model_file
+from sbmtl_jax.runtime.descriptions import as_it_runs, weights_fingerprint
+from sbmtl_jax.runtime.encoders import load_encoders, read_pretrained
 from sbmtl_jax.training import settings, stages
 from sbmtl_jax.training.loop import run_stage
 from sbmtl_jax.training.stored_scores import head_stage
@@ -31,31 +33,18 @@ from sbmtl_jax.training.stored_scores import head_stage
 # These change how a run is carried out or watched, not what it computes. The last may name
 # folders of this machine, and the pipeline's fingerprint holds it.
 _NOT_IDENTITY = ("stages", "episodes_at_once", "checkpoint_seconds", "validations", "encoders")
-_PRETRAINED = ("timm/resnet18.a1_in1k", "facebook/dinov2-small")
 
 
 def make_pipeline(config: TrainConfig) -> Pipeline:
+    if config.method in SHIPPED:
+        sources, fine_tunes = SHIPPED[config.method]
+        pipeline = anyway(load_encoders(config.encoders or sources)[0], fine_tunes)
+        return edits.with_image_size(pipeline, config.image_size)
     size, net = config.image_size or 224, ResNet(tuple(config.depths), config.width)
-    if config.method in SHIPPED_MODELS:
-        return dataclasses.replace(_shipped(config), image_size=size)
     if config.method == "protonet":
-        return recipes.protonet(ResNetEncoder(name="protonet", net=net), size)
+        return protonet((ResNetEncoder(name="protonet", net=net),), size)
     loop = InnerLoop(config.inner_optimizer, config.inner_learning_rate)
-    return recipes.sbmtl(net, config.adapted_blocks, config.episode.ways, size, loop)
-
-
-def _shipped(config: TrainConfig) -> Pipeline:
-    usual = _PRETRAINED if config.method == "base" else _PRETRAINED[:1]
-    sources = config.encoders or usual
-    nets: list = [hub.read_architecture(source) for source in sources]
-    if [type(net) for net in nets] != [ResNet, ViT][: len(usual)]:
-        raise InputError(
-            f"--method={config.method} needs encoders like --encoders={','.join(usual)}."
-        )
-    return recipes.with_encoders(
-        recipes.shipped(config.method, *zip(sources, nets, strict=True)),
-        lambda e: dataclasses.replace(e, **hub.read_normalization(e.source or "")),
-    )
+    return sbmtl(net, config.adapted_blocks, config.episode.ways, size, loop)
 
 
 def train(
@@ -76,7 +65,7 @@ def train(
     out = Path(out).expanduser()
     start = model if isinstance(model, Model) else None
     pipeline = model.pipeline if isinstance(model, Model) else model or make_pipeline(config)
-    pipeline = dataclasses.replace(pipeline, image_size=config.image_size or pipeline.image_size)
+    pipeline = edits.with_image_size(pipeline, config.image_size)
     wanted = _check_stages(config, pipeline, start)
     files.check_run_folder(out, {"command": "train"})
     names = _with_earlier_stages(wanted, out)
@@ -91,17 +80,18 @@ def train(
     identity = _identity(config, unused, pipeline, start, data, validation)
     files.check_run_folder(out, identity)
     for encoder in pipeline.encoders:
-        if not start and encoder.name in _STAGES and encoder.name not in names:
+        if not start and encoder.pretraining and encoder.pretraining not in names:
             logging.getLogger(__name__).warning(
-                "Without the %s stage or a --model, that encoder is not pre-trained.", encoder.name
+                "Without the %s stage or a --model, that encoder is not pre-trained.",
+                encoder.pretraining,
             )
 
     if start:
         weights = start.weights
     else:
-        read = {e.name: model_file.read_pretrained(e.source) for e in pipeline.encoders if e.source}
-        pretrained = {name: variables for name, (variables, _) in read.items()}
-        identity["pretrained"] = {name: checksum for name, (_, checksum) in read.items()}
+        read = {e.name: read_pretrained(e.source) for e in pipeline.encoders if e.source}
+        pretrained = {name: x.variables for name, x in read.items()}
+        identity["pretrained"] = {name: x.checksum for name, x in read.items()}
         weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
     frames = Frames(data, pipeline.frame_size)
     refuse_idle_window(data, frames)
@@ -160,9 +150,8 @@ _STAGES = {
 
 
 def _possible_stages(pipeline: Pipeline) -> list[str]:
-    encoders = {encoder.name for encoder in pipeline.encoders}
-    pretraining = [name for name in (recipes.SUPERVISED, recipes.EPISODIC) if name in encoders]
-    return [*pretraining, "meta", *([] if isinstance(pipeline.head, SoftmaxSum) else ["head"])]
+    pretraining = [s for s in STAGES if any(e.pretraining == s for e in pipeline.encoders)]
+    return [*pretraining, "meta", *(["head"] if pipeline.head.learns else [])]
 
 
 def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) -> list[str]:
@@ -176,7 +165,7 @@ def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) 
             raise InputError(
                 f"This model has no {name} stage; set --stages from {','.join(possible)}."
             )
-    recipes.check_head(pipeline, config.episode.ways, config.grouping)
+    pipeline.check_episodes(config.episode.ways, config.grouping)
     return wanted
 
 
@@ -233,8 +222,8 @@ def _identity(
     return {
         "command": "train",
         **{name: value for name, value in flat.items() if name not in (*_NOT_IDENTITY, *unused)},
-        "pipeline": fingerprint(model_file.describe(pipeline)),
-        "model": start and model_file.weights_fingerprint(start.weights),
+        "pipeline": fingerprint(as_it_runs(pipeline)),
+        "model": start and weights_fingerprint(start.weights),
         "data": data_fingerprint(data),
         "validation_data": validation and data_fingerprint(validation),
     }

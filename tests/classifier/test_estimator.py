@@ -9,10 +9,11 @@ from sklearn.model_selection import cross_val_score
 
 from sbmtl_jax import FewShotClassifier, InputError
 from sbmtl_jax.classifier import support
+from sbmtl_jax.classifier.examples import Examples
 from sbmtl_jax.classifier.quality import folds
-from sbmtl_jax.data.frames import digest
+from sbmtl_jax.data.frames import Frames, digest
 from sbmtl_jax.data.sets import ImageSet
-from sbmtl_jax.method import recipes
+from sbmtl_jax.method import edits
 from sbmtl_jax.runtime.devices import Compiled
 from tests import tiny
 
@@ -100,7 +101,7 @@ def test_a_withheld_class_is_flagged_and_known_ones_seldom_are(fitted):
 def test_an_image_far_out_in_a_classs_own_direction_is_unfamiliar(fitted):
     labeller = fitted.labeller_
     near = labeller.embedder([digest(SUPPORT[0])], lambda _: SUPPORT[:1])
-    mean = np.asarray(labeller.state["branches"]["resnet_probe"]["mean"])
+    mean = np.asarray(labeller.state.branches["resnet_probe"].mean)
     far = {"resnet": {**near["resnet"], "views": mean + 4 * (near["resnet"]["views"] - mean)}}
     flags = [fitted.past_threshold(labeller.answer(x)[0]) for x in (near, far)]
     assert flags == [False, True]
@@ -110,8 +111,10 @@ def test_folds_of_many_images_learn_from_their_kept_rows_alone(fitted, monkeypat
     labels = np.arange(40) % 4
     data = ImageSet(list(tiny.images(labels, noise=60)), labels, tuple("abcd"), list("x" * 40))
     model = fitted.labeller_.model
-    probe_alone = model._replace(pipeline=recipes.with_branches(model.pipeline, "resnet_probe"))
-    rows = support.SupportSet(probe_alone, data, "float32", 0)
+    probe_alone = model._replace(pipeline=edits.with_branches(model.pipeline, "resnet_probe"))
+    embedder = fitted.labeller_.embedder
+    examples = Examples.of(Frames(data, tiny.SIZE), embedder)
+    rows = support.SupportSet(probe_alone, embedder, examples, data.classes, 0)
 
     def probabilities():
         answers = rows.adapt(np.arange(12, 40)).answer(rows.embedding(np.arange(12)))
@@ -137,9 +140,10 @@ def test_no_group_is_on_both_sides_of_a_fold(seed):
     assert not any(set(groups[kept]) & set(groups[held]) for kept, held in splits)
 
 
-def test_groups_keep_copies_of_one_subject_from_flattering_the_estimate(fitted):
+def test_groups_keep_copies_of_one_subject_from_flattering_the_estimate(fitted, monkeypatch):
+    monkeypatch.setattr(support.Likeness, "are_copies", lambda *_: False)
     subjects = np.arange(10).repeat(3)
-    images, labels = tiny.images(subjects, noise=25), subjects % 2
+    images, labels = tiny.images(subjects, noise=5), subjects % 2
     assert clone(fitted).fit(images, labels).quality_["balanced_accuracy"] > 95
     assert clone(fitted).fit(images, labels, groups=subjects).quality_["balanced_accuracy"] < 85
 

@@ -14,8 +14,9 @@ from sbmtl_jax.config import EpisodeConfig, EvaluateConfig
 from sbmtl_jax.data.episodes import EpisodeSampler
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sources import open_images
-from sbmtl_jax.evaluation.episodes import Evaluator, Variant
+from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, predict_episodes
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate, evaluate_together
+from sbmtl_jax.runtime.runner import Runner
 from tests import tiny
 
 EPISODE = EpisodeConfig(ways=3, shots=2, queries=4)
@@ -37,11 +38,12 @@ def logits_by_image(folder, model, change, grouping="single"):
     data = open_images(folder)
     frames, sampler = Frames(data, model.pipeline.frame_size), EpisodeSampler(data, EPISODE, 0)
     variant = Variant(model.pipeline, model.weights["head"], lambda i: change(sampler(i)), grouping)
-    evaluator = Evaluator(model, frames, {"only": variant}, seed=0)
     return np.stack(
         [
-            logits["only"][np.argsort(evaluator.episode("only", index).queries)]
-            for index, logits in evaluator.logits(range(3))
+            logits[np.argsort(in_pixel_order(variant.sampler(index), frames).queries)]
+            for index, (logits,) in predict_episodes(
+                Runner(model, frames, "float32"), [variant], range(3), seed=0
+            )
         ]
     )
 
@@ -151,6 +153,9 @@ def test_augmentation_changes_the_adaptation_and_is_keyed(folder, paper_file, tm
         (["--method=protonet"], "needs a model from"),
         (["--model=nothing"], "no model nothing"),
         (["--shot=1"], "Did you mean: shots"),
+        (["--method=svm"], "use simpleshot, logistic"),
+        (["--method=transft", "--transductive=false"], "lets queries inform each other"),
+        (["--encoders=a/b"], "works only on its own encoders"),
         (["--episodes=0"], "at least 1"),
     ],
 )
@@ -186,7 +191,7 @@ def test_exact_copies_count_once_and_near_ones_are_reported(folder, anyway_file,
     assert main(command(data, anyway_file, tmp_path / "near")) == 0
     copies = json.loads((tmp_path / "near/results.json").read_bytes())["copies"]
     assert copies["exact"] == 0 and copies["near"] > 10
-    assert ["class0/00.png", "class0/copy of 00.png"] in copies["examples"]
+    assert ["class1/00.png", "class1/copy of 00.png"] in copies["examples"]
 
 
 def test_results_name_no_folder_of_this_machine(plain, tmp_path_factory):

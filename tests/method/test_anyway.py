@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method import recipes
 from sbmtl_jax.method.anyway.probe import Probe, _evening
 from sbmtl_jax.types import Support
 from tests import tiny
@@ -28,8 +28,8 @@ def embed(frames):
 @functools.partial(jax.jit, static_argnames=("transductive", "tuned"))
 def predict(support, targets, queries, mask=None, transductive=True, tuned=True):
     pipeline, weights, _ = tiny.anyway_model()
-    pipeline = pipeline if transductive else recipes.inductive(pipeline)
-    pipeline = pipeline if tuned else recipes.with_branches(pipeline, "resnet_probe")
+    pipeline = pipeline if transductive else edits.inductive(pipeline)
+    pipeline = pipeline if tuned else edits.with_branches(pipeline, "resnet_probe")
     state = steps.adapt(pipeline, weights, Support(support, targets), KEY)
     return jax.nn.softmax(steps.score(pipeline, weights, state, queries, mask))
 
@@ -145,7 +145,7 @@ def test_the_view_that_separates_the_classes_gains_weight():
     views = [rng.standard_normal((24, size), np.float32) for size in sizes]
     views[1] += 2 * rng.standard_normal((4, sizes[1]), np.float32)[labels]
     support = Support({"resnet": {"views": np.hstack(views)}}, np.eye(4, dtype=np.float32)[labels])
-    assert jax.jit(lambda: branch.adapt({}, support, KEY))()["view_weights"][1] > 0.9
+    assert jax.jit(lambda: branch.adapt({}, support, KEY))().view_weights[1] > 0.9
 
 
 def test_the_probe_stays_in_float32_when_other_products_are_bfloat16():

@@ -11,12 +11,12 @@ from sbmtl_jax import FewShotClassifier, InputError, load_model
 from sbmtl_jax.config import EpisodeConfig, EvaluateConfig
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.evaluate import evaluate
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method import recipes
-from sbmtl_jax.method.paper.fine_tune import Prototypes
-from sbmtl_jax.method.paper.score_gnn import SoftmaxSum
+from sbmtl_jax.method.baselines.protonet import Prototypes
 from sbmtl_jax.method.parts import Encoder
-from sbmtl_jax.types import Support
+from sbmtl_jax.method.softmax_sum import SoftmaxSum
+from sbmtl_jax.types import Normalization, Support
 from tests import tiny
 
 LABELS = np.arange(3).repeat(2)
@@ -49,7 +49,8 @@ def own_model(branch=Prototypes):
 
 def fine_tuned_under_stored_statistics():
     model = tiny.paper_model()
-    return model._replace(pipeline=dataclasses.replace(model.pipeline, statistics="stored"))
+    pipeline = edits.each_branch(model.pipeline, lambda branch: branch.under(Normalization.EPISODE))
+    return model._replace(pipeline=dataclasses.replace(pipeline, statistics="stored"))
 
 
 @pytest.mark.parametrize("make", [lambda: own_model(Centred), fine_tuned_under_stored_statistics])
@@ -67,7 +68,7 @@ def test_an_inductive_model_never_reads_the_other_queries(make):
         return np.abs(first(QUERIES) - first(QUERIES[[0] * 6])).max()
 
     assert change_from_other_queries(model.pipeline) > 1e-2
-    assert change_from_other_queries(recipes.inductive(model.pipeline)) < 1e-6
+    assert change_from_other_queries(edits.inductive(model.pipeline)) < 1e-6
 
 
 def test_a_classifier_gives_an_own_branch_one_image_at_a_time():

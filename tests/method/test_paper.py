@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method import recipes
 from sbmtl_jax.method.paper.inner_loop import draw_batches
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.training.losses import TrainingEpisode, cross_entropy, query_loss
@@ -63,12 +63,12 @@ def test_the_meta_gradient_is_the_query_gradient_at_the_adapted_weights(exact):
         state = steps.adapt(pipeline, weights, Support(support, TARGETS), KEY)
 
         def loss(params):
-            branches = {**state["branches"]}
-            branches["episodic"] = {**branches["episodic"], "params": params}
-            logits = steps.score(pipeline, weights, {**state, "branches": branches}, queries)
+            tuned = state.branches["episodic"]._replace(params=params)
+            changed = state._replace(branches=state.branches | {"episodic": tuned})
+            logits = steps.score(pipeline, weights, changed, queries)
             return cross_entropy(logits, QUERY_LABELS)[0]
 
-        return jax.grad(loss)(state["branches"]["episodic"]["params"])
+        return jax.grad(loss)(state.branches["episodic"].params)
 
     expected, (_, gradient) = at_adapted_weights(weights), meta_gradient(pipeline, weights)
     first = gradient["encoders"]["episodic"]["params"]
@@ -115,7 +115,7 @@ def test_an_inductive_answer_depends_on_no_other_query():
         )
         return np.abs(run(others)[0] - run(queries)[0]).max()
 
-    assert change(recipes.inductive(pipeline)) < 1e-6 < 1e-3 < change(pipeline)
+    assert change(edits.inductive(pipeline)) < 1e-6 < 1e-3 < change(pipeline)
 
 
 def test_the_batched_inner_loop_has_no_convolution_and_no_host_callback():

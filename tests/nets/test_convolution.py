@@ -3,9 +3,8 @@ import functools
 import jax
 import pytest
 
-from sbmtl_jax.nets import convolution
-from sbmtl_jax.nets.cpu import winograd
-from sbmtl_jax.runtime.devices import Compiled
+from sbmtl_jax.nets import layers
+from sbmtl_jax.nets.cpu import convolution, winograd
 from tests.tiny import assert_close, normal, with_gradients
 
 
@@ -45,7 +44,7 @@ def test_winograd_equals_lax_conv_in_value_and_gradient(images, height, width, c
 def test_each_episode_may_have_a_kernel_of_its_own(stride):
     x, kernels = normal(0, 2, 8, 7, 7, 512), normal(1, 2, 3, 3, 512, 512)
     assert winograd.pays(x.shape[1:])
-    ours = jax.vmap(lambda x, kernel: convolution.convolve(x, kernel, stride, adapted=True))
+    ours = jax.vmap(lambda x, kernel: layers.convolve(x, kernel, stride=stride, adapted=True))
 
     def one_by_one(x, kernels):
         return jax.numpy.stack([reference(*pair, stride) for pair in zip(x, kernels, strict=True)])
@@ -53,15 +52,32 @@ def test_each_episode_may_have_a_kernel_of_its_own(stride):
     assert_same(ours, one_by_one, x, kernels)
 
 
-def test_only_a_cpu_at_full_precision_leaves_xlas_convolution(monkeypatch):
+def test_the_form_is_chosen_when_the_program_is_lowered():
     x, kernel = normal(0, 64, 28, 28, 64), normal(1, 3, 3, 64, 64)
+    traced = layers.convolve.trace(x, kernel, stride=1, adapted=False)
+    cpu, cuda = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
+    assert "stablehlo.convolution" not in cpu
+    assert "stablehlo.convolution" in cuda and "stablehlo.while" not in cuda
 
-    def lowered(precision):
-        function = Compiled(lambda x: convolution.convolve.__wrapped__(x, kernel, 1), precision)
-        return function.lower(x).as_text()
 
-    assert "stablehlo.convolution" not in lowered("float32")
-    assert "stablehlo.convolution" in lowered("bfloat16")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    text = lowered("float32")
-    assert "stablehlo.convolution" in text and "stablehlo.while" not in text
+@pytest.mark.parametrize(
+    "form", [convolution.winograd_conv, functools.partial(convolution.direct_conv, stride=1)]
+)
+def test_the_forms_differentiate_forwards_and_twice(form):
+    x, kernel = normal(0, 2, 5, 5, 3), normal(1, 3, 3, 3, 4)
+
+    def derivatives(conv):
+        def loss(*inputs):
+            return jax.numpy.sin(conv(*inputs)).sum()
+
+        tangents = (normal(2, *x.shape), normal(3, *kernel.shape))
+        return jax.jit(lambda: jax.jvp(jax.value_and_grad(loss, (0, 1)), (x, kernel), tangents))()
+
+    assert_close(derivatives(form), derivatives(reference), 1e-4)
+
+
+def test_a_kernel_that_episodes_share_gets_the_sum_of_their_gradients():
+    x, kernel = normal(0, 3, 2, 5, 5, 3), normal(1, 3, 3, 3, 4)
+    assert_same(
+        *(jax.vmap(f, (0, None)) for f in (convolution.winograd_conv, reference)), x, kernel
+    )

@@ -1,13 +1,13 @@
 """The invariances of the paper's GNN, as seeded properties."""
 
 import functools
+import math
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 
-from sbmtl_jax.nets.gnn import GNN, EdgeScores, adjacency, classify_queries
+from sbmtl_jax.nets.gnn import GNN, EdgeScores, adjacency, classify_in_chunks
 from tests.tiny import assert_close, shaken
 
 SUPPORT, QUERIES, FEATURES = 6, 7, 5
@@ -17,7 +17,9 @@ pytestmark = pytest.mark.parametrize("seed", range(5))
 
 @functools.partial(jax.jit, static_argnames="chunk")
 def classify(variables, support, queries, mask=ALL, chunk=QUERIES):
-    return nn.apply(classify_queries, NET)(variables, support, mask, queries[:, None], chunk)[:, 0]
+    pairs = chunk * math.comb(len(support) + 1, 2)
+    arrays = (variables["params"], support, mask, queries[:, None])
+    return classify_in_chunks(*arrays, gnn=NET, pairs=pairs)[:, 0]
 
 
 @functools.cache

@@ -71,6 +71,7 @@ def test_pages_fit_a_phone_show_names_as_text_and_follow_the_theme(
         "classes": [{"name": n, "images": 2, "recall": 50.0, "precision": None} for n in CLASSES],
         "mislabelled": [names | {"suggested": MARKUP}],
         "conflicts": [{"names": CLASSES, "labels": CLASSES}],
+        "near_copies": [CLASSES],
     }
     for file, classes in (("few", CLASSES[:3]), ("many", [*CLASSES, *map(str, range(250))])):
         page = PredictionPage(classes, MARKUP, transductive=False)

@@ -3,7 +3,7 @@ import pytest
 
 from sbmtl_jax.config import SHIPPED_MODELS
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.method import recipes
+from sbmtl_jax.method.anyway.recipes import SHIPPED, anyway
 from sbmtl_jax.runtime import model_file
 from tests import tiny
 
@@ -36,10 +36,12 @@ def test_a_bad_file_is_refused_with_its_cause(paper_file, tmp_path, damage, mess
 @pytest.mark.parametrize("name", SHIPPED_MODELS)
 def test_the_shipped_files_are_small_and_hold_todays_recipes(name):
     path = model_file.SHIPPED_FOLDER / f"{name}.safetensors"
-    header = model_file.read_header(path, "model")
+    header, _ = model_file.read_file(path, "model")
     pipeline = model_file.build(header["pipeline"])
     assert path.stat().st_size < 10**6 and header["training"]["grouping"] == "single"
-    assert pipeline == recipes.shipped(name, *((e.source, e.net) for e in pipeline.encoders))
+    sources, fine_tunes = SHIPPED[name]
+    assert tuple(encoder.source for encoder in pipeline.encoders) == sources
+    assert pipeline == anyway(pipeline.encoders, fine_tunes)
 
 
 def test_a_pretrained_encoder_is_left_out_only_while_it_is_as_published(tmp_path, monkeypatch):

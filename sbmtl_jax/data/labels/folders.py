@@ -41,12 +41,12 @@ def find_files(folder: Path, suffix: str) -> Iterator[Path]:
     return _walk(folder, _enclosing(folder), lambda path: path.suffix == suffix and path.is_file())
 
 
-def read_class_folders(root: str | os.PathLike) -> ImageSet:
-    """Reads a folder that has one subfolder a class. No image is decoded."""
+def read_class_folders(root: str | os.PathLike, whole: bool = True) -> ImageSet:
+    """Reads a folder that has one subfolder a class: two or more, if it is the `whole` set."""
     root = Path(root)
     images: list[Path] = []
     labels: list[str] = []
-    for folder in _class_folders(root):
+    for folder in _class_folders(root, whole):
         found = list(_walk(folder, _enclosing(root) | _enclosing(folder)))
         if not found:
             raise InputError(f"The class folder {folder} has no images; add some or remove it.")
@@ -67,7 +67,7 @@ def portable(name: str) -> str:
     return unicodedata.normalize("NFC", name).encode(errors="backslashreplace").decode()
 
 
-def _class_folders(root: Path) -> list[Path]:
+def _class_folders(root: Path, whole: bool) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"There is no folder {root}; give a folder with one subfolder a class.")
     children = list(entries(root))
@@ -92,8 +92,8 @@ def _class_folders(root: Path) -> list[Path]:
     if strays:
         more = f" (like {len(strays) - 1} more)" if len(strays) > 1 else ""
         raise InputError(f"{strays[0]} is in no class folder{more}; move it into one or remove it.")
-    if len(folders) == 1:
-        nested = any(child.is_dir() for child in entries(folders[0]))
+    nested = len(folders) == 1 and any(child.is_dir() for child in entries(folders[0]))
+    if len(folders) == 1 and (whole or nested):
         hint = f", or give {folders[0]} if its subfolders are the classes" if nested else ""
         raise InputError(
             f"{root} has only one class, {folders[0].name!r}; add a folder for another{hint}."

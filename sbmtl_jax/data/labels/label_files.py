@@ -71,8 +71,10 @@ def read_label_file(path: str | os.PathLike, columns: LabelColumns, whole: bool 
         labels=indices[: len(kept)],
         classes=classes,
         names=[names[i] for i in kept],
-        groups=number_values([groups[i] for i in kept])[0] if groups else None,
     )
+    if groups:
+        numbers, group_names = number_values([groups[i] for i in kept])
+        data = dataclasses.replace(data, groups=numbers, group_names=group_names)
     if whole:
         check_classes(data, str(path))
     return data

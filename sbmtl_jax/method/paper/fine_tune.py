@@ -1,63 +1,95 @@
-"""The branches of the paper and its baselines: fine-tuning, prototypes and bare features."""
+"""The paper's branch: a fine-tuned encoder under a linear classifier."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from sbmtl_jax.errors import check_choice
-from sbmtl_jax.method.encoders import ResNetEncoder
 from sbmtl_jax.method.paper.inner_loop import InnerLoop, fine_tune
-from sbmtl_jax.method.parts import Branch, class_means, hide_absent_classes, support_mask
+from sbmtl_jax.method.parts import Branch, hide_absent_classes, support_mask
 from sbmtl_jax.nets.layers import apply_normalized
-from sbmtl_jax.types import Embedding, Scores, Support, Weights
+from sbmtl_jax.types import Embedding, Normalization, Scores, Support, Weights
+
+_MOST_STEPS_FOR_A_FOLDER = 300
+
+
+class Tuned(NamedTuple):
+    """The state of `FineTune`.
+
+    Attributes:
+        params: the adapted `blocks` and `classifier`.
+        scores, statistics: [S, W] and what the blocks measured, if the support set fixes them.
+        maps, mask: [S, ...] and [S], if it must be scored again beside the queries.
+    """
+
+    params: dict
+    scores: Any = None
+    statistics: Any = None
+    maps: Any = None
+    mask: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FineTune(Branch):
-    """Fine-tunes a ResNet's last blocks and a linear classifier on the support set.
+    """Fine-tunes a tunable encoder's last blocks and a linear classifier on the support set.
 
     Attributes:
         learned_ways: the classes of its meta-learned classifier. Without one, or on another
             number of classes, the classifier starts at zero, which favours no class.
-        statistics: what the adapted blocks normalise with when they score: the whole `episode`,
-            the `support` set, or for the `queries` their own batch. In the inner loop they use
-            each batch's.
+        statistics: of the adapted blocks. If None, the pipeline's.
     """
 
-    encoders: tuple[ResNetEncoder]
+    encoders: tuple[Any]
     loop: InnerLoop = InnerLoop()
     learned_ways: int | None = None
-    statistics: str = "episode"
+    statistics: Normalization | None = None
     augmented_output = "maps"
+    fine_tunes = True
 
     def __post_init__(self) -> None:
-        check_choice("statistics", self.statistics, ("episode", "support", "queries"))
+        object.__setattr__(self, "statistics", self.statistics and Normalization(self.statistics))
 
     @property
     def independent(self) -> bool:
-        return self.statistics == "support"
+        return self.statistics is Normalization.SUPPORT
+
+    @property
+    def fixed_ways(self) -> int | None:
+        return self.learned_ways
+
+    def under(self, statistics: Normalization) -> "FineTune":
+        adapted = statistics if statistics.reads_queries else Normalization.SUPPORT
+        return dataclasses.replace(self, statistics=self.statistics or adapted)
 
     def inductive(self) -> "FineTune":
-        return dataclasses.replace(self, statistics="support")
+        return dataclasses.replace(self, statistics=None)
+
+    def for_folders(self) -> "FineTune":
+        return self.inductive().with_loop(max_steps=self.loop.max_steps or _MOST_STEPS_FOR_A_FOLDER)
+
+    def with_loop(self, **changes: Any) -> "FineTune":
+        return dataclasses.replace(self, loop=dataclasses.replace(self.loop, **changes))
+
+    def restore(self, stored: dict) -> Tuned:
+        return Tuned(**stored)
 
     def init(self, key: Array) -> dict:
         if self.learned_ways is None:
             return {}
-        shape = (self.encoders[0].net.features, self.learned_ways)
+        shape = (self.encoders[0].features, self.learned_ways)
         kernel = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape)
         return {"kernel": kernel, "bias": jnp.zeros(self.learned_ways)}
 
-    def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
+    def adapt(self, weights: Weights, support: Support, key: Array) -> Tuned:
         (encoder,) = self.encoders
         maps, targets = support.embedding[encoder.name]["maps"], support.targets
         loop, examples = self.loop, [maps] * self.loop.clean_copies
-        if support.views is not None:
+        if support.augmented is not None:
             loop = dataclasses.replace(loop, epochs=loop.augmented_epochs)
-            examples.append(support.views[encoder.name]["maps"])
+            examples.append(support.augmented[encoder.name]["maps"])
         inputs = lax.stop_gradient(jnp.concatenate(examples))
         labels = jnp.tile(targets, (len(inputs) // len(maps), 1))
 
@@ -68,22 +100,20 @@ class FineTune(Branch):
 
         params = fine_tune(loop, loss, self.initial_params(weights, support), labels, key)
         mask = support_mask(targets)
-        if self.statistics == "episode":
-            return {"params": params, "maps": maps, "mask": mask}
-        scores, statistics = self.logits(params, None, maps, mask)
-        return {"params": params, "scores": scores, "statistics": statistics}
+        if self.statistics is Normalization.EPISODE:
+            return Tuned(params, maps=maps, mask=mask)
+        return Tuned(params, *self.logits(params, None, maps, mask))
 
-    def score(self, state: dict, queries: Embedding, query_mask: Array) -> Scores:
+    def score(self, state: Tuned, queries: Embedding, query_mask: Array) -> Scores:
         maps = queries[self.encoders[0].name]["maps"]
-        if self.statistics == "episode":
-            both = jnp.concatenate([state["maps"], maps])
-            mask = jnp.concatenate([state["mask"], query_mask])
-            logits, _ = self.logits(state["params"], None, both, mask)
-            return Scores(logits[: -len(maps)], logits[-len(maps) :])
-        statistics = None if self.statistics == "queries" else state["statistics"]
-        return Scores(
-            state["scores"], self.logits(state["params"], statistics, maps, query_mask)[0]
-        )
+        if self.statistics is Normalization.EPISODE:
+            both = jnp.concatenate([state.maps, maps])
+            mask = jnp.concatenate([state.mask, query_mask])
+            logits, _ = self.logits(state.params, None, both, mask)
+            return Scores(logits[: len(state.maps)], logits[len(state.maps) :])
+        statistics = None if self.statistics is Normalization.QUERIES else state.statistics
+        logits, _ = self.logits(state.params, statistics, maps, query_mask)
+        return Scores(state.scores, logits)
 
     def initial_params(self, weights: Weights, support: Support) -> dict:
         (encoder,) = self.encoders
@@ -92,7 +122,7 @@ class FineTune(Branch):
         if ways == self.learned_ways:
             classifier = weights["branches"][self.name]
         else:
-            kernel = jnp.zeros((encoder.net.features, ways), dtype)
+            kernel = jnp.zeros((encoder.features, ways), dtype)
             classifier = {"kernel": kernel, "bias": jnp.zeros(ways, dtype)}
         return {
             "blocks": lax.stop_gradient(blocks) if encoder.frozen else blocks,
@@ -105,38 +135,3 @@ class FineTune(Branch):
         top = self.encoders[0].top
         features, statistics = apply_normalized(top, params["blocks"], statistics, maps, mask)
         return features @ params["classifier"]["kernel"] + params["classifier"]["bias"], statistics
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Prototypes(Branch):
-    """ProtoNet: minus the squared distance to each class's mean."""
-
-    augmented_output = "views"
-    independent = True
-
-    def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
-        features = self.views(support.embedding)
-        copies = [features] if support.views is None else [features, self.views(support.views)]
-        mean_copy = jnp.concatenate(copies).reshape(-1, *features.shape).mean(axis=0)
-        prototypes = class_means(support.targets, mean_copy)
-        return {"prototypes": prototypes, "scores": self._closeness(features, prototypes)}
-
-    def score(self, state: dict, queries: Embedding, query_mask: Array) -> Scores:
-        return Scores(state["scores"], self._closeness(self.views(queries), state["prototypes"]))
-
-    @staticmethod
-    def _closeness(features: Array, prototypes: Array) -> Array:
-        return -jnp.square(features[:, None] - prototypes).sum(axis=-1)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Features(Branch):
-    """Hands the head features in place of scores, for episodic pre-training."""
-
-    independent = True
-
-    def adapt(self, weights: Weights, support: Support, key: Array) -> dict:
-        return {"features": self.views(support.embedding)}
-
-    def score(self, state: dict, queries: Embedding, query_mask: Array) -> Scores:
-        return Scores(state["features"], self.views(queries))

@@ -22,7 +22,7 @@ class InnerLoop:
     Attributes:
         optimizer: "adam", "sgd", or "benchmark": SGD with momentum 0.9, dampening 0.9 and weight
             decay 0.001 on the classifier alone.
-        augmented_epochs: in place of `epochs` when there are extra views.
+        augmented_epochs: in place of `epochs` when there are augmented copies.
         clean_copies: how often an epoch holds each unaugmented image.
         max_steps: a cap, so that a large support set stays affordable.
     """
@@ -39,7 +39,8 @@ class InnerLoop:
         check_choice("optimizer", self.optimizer, ("adam", "sgd", "benchmark"))
 
     def steps(self, examples: Any) -> Any:
-        steps = -(-self.epochs * examples // self.batch_size)
+        """For a number of examples, which may be traced."""
+        steps = (self.epochs * examples + self.batch_size - 1) // self.batch_size
         if self.max_steps is None:
             return steps
         return (min if isinstance(steps, int) else jnp.minimum)(steps, self.max_steps)

@@ -1,29 +1,12 @@
-"""The paper's heads: the score GNN and the sum of softmaxes."""
-
-import math
+"""The paper's head."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sbmtl_jax.method.parts import Head, hide_absent_classes, support_mask
+from sbmtl_jax.method.parts import Head, support_mask
 from sbmtl_jax.nets.gnn import GNN, SetNorm, classify_queries
 from sbmtl_jax.types import Evidence
-
-# Pairs of nodes in a chunk of graphs: what fits a CPU's cache, and what fills an accelerator.
-_CPU_PAIRS, _ACCELERATOR_PAIRS = 2**12, 2**18
-
-
-class SoftmaxSum(Head):
-    """Linear MTL: the mean of the branches' probabilities."""
-
-    independent = True
-
-    def __call__(self, evidence: Evidence) -> Array:
-        logits = jnp.stack([scores.queries for scores in evidence.scores.values()])
-        log_probabilities = nn.log_softmax(hide_absent_classes(logits, evidence.targets))
-        return jax.nn.logsumexp(log_probabilities, axis=0) - math.log(len(logits))
 
 
 class ScoreGNN(Head):
@@ -39,6 +22,9 @@ class ScoreGNN(Head):
     width: int = 32
     normalize_scores: bool = True
     independent = True
+    assumes_balance = True  # Its metric layer normalises with the queries.
+    takes_groups = True
+    most_support = 250  # It scores every pair of them again for each query.
 
     @property
     def fixed_ways(self) -> int:
@@ -56,13 +42,16 @@ class ScoreGNN(Head):
             if self.normalize_scores:
                 x = SetNorm(name=f"{name}_norm")(x, measured)
             columns.append(metric_norm(metric(x), measured))
-        count = len(evidence.query_mask)
+        (count,) = evidence.query_mask.shape
         labels = jnp.pad(targets, ((0, count), (0, 0)), constant_values=1 / self.ways)
         support, queries = jnp.split(jnp.concatenate([*columns, labels], axis=1), [len(targets)])
 
-        groups = jnp.arange(count)[:, None] if evidence.groups is None else evidence.groups
-        budget = _CPU_PAIRS if jax.default_backend() == "cpu" else _ACCELERATOR_PAIRS
-        chunk = max(1, budget // math.comb(len(support) + groups.shape[1], 2))
-        gnn = GNN(self.ways, self.width, name="gnn")
-        logits = classify_queries(gnn, support, mask, queries[groups], chunk)
+        gnn = GNN(self.ways, self.width, parent=None)
+        if self.is_initializing():
+            fresh = gnn.init(self.make_rng("params"), support[None], mask)["params"]
+            self.put_variable("params", "gnn", fresh)
+        params: dict = self.get_variable("params", "gnn")
+        if (groups := evidence.groups) is None:
+            return classify_queries(params, support, mask, queries[:, None], gnn=gnn)[:, 0]
+        logits = classify_queries(params, support, mask, queries[groups], gnn=gnn)
         return logits.reshape(count, self.ways)[jnp.argsort(groups.ravel())]

@@ -5,11 +5,13 @@ multiplied there, and interpolated (Lavin and Gray 2016).
 """
 
 import functools
+import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from sbmtl_jax.nets.cpu.multilinear import with_pullbacks
 
 TILE = 4
 # With infinity. These round a few times less than the usual 0, ±1 and ±2.
@@ -24,9 +26,9 @@ _KERNEL, _INPUT, _OUTPUT = _powers(3), np.linalg.inv(_powers(TILE + 2)).T, _powe
 
 
 def pays(shape: tuple[int, ...]) -> bool:
-    """Whether, for maps of this shape on a CPU, the products saved outweigh the transforms."""
+    """Whether, for maps of this shape, the products saved outweigh the transforms."""
     count, height, width, channels = shape
-    products = 36 * -(-height // TILE) * -(-width // TILE)
+    products = 36 * math.ceil(height / TILE) * math.ceil(width / TILE)
     # As measured, in products: a tile's transforms, and the kernel's.
     return count * (9 * height * width - products * (1 + 48 / channels)) > 800
 
@@ -68,7 +70,5 @@ def _mix(matrix: np.ndarray, x: Array, source: int, destination: int) -> Array:
         parts = (jnp.expand_dims(part, destination) for part in jnp.unstack(x, axis=source))
         return functools.reduce(jnp.add, map(jnp.multiply, parts, columns.astype(x.dtype)))
 
-    mixed = jax.custom_vjp(functools.partial(apply, matrix, source, destination))
-    backward = functools.partial(apply, matrix.T, destination, source)
-    mixed.defvjp(lambda x: (mixed(x), None), lambda _, cotangent: (backward(cotangent),))
-    return mixed(x)
+    forward = functools.partial(apply, matrix, source, destination)
+    return with_pullbacks(forward, functools.partial(apply, matrix.T, destination, source))(x)

@@ -1,0 +1,105 @@
+"""Pretrained encoders, from hub names, folders and files."""
+
+import collections
+import dataclasses
+import importlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import safetensors
+
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.method import encoders as classes
+from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.registry import FAMILIES
+from sbmtl_jax.nets import hub
+from sbmtl_jax.nets.pretrained import Loaded, Pretrained
+from sbmtl_jax.runtime.descriptions import weights_fingerprint
+
+Sources = str | os.PathLike | Sequence[str | os.PathLike]
+# The revision at which this process read a hub encoder, by its name and its weights' checksum.
+PUBLISHED: dict[tuple[str, str], str | None] = {}
+
+
+class Read(NamedTuple):
+    """A pretrained network as its files give it, with the class of encoder that suits it."""
+
+    files: Pretrained
+    kind: type
+    loaded: Loaded
+    variables: dict
+    checksum: str
+
+
+def read_pretrained(source: str, revision: str | None = None) -> Read:
+    try:
+        pretrained = Pretrained(source, revision)
+        kind, loaded = _read(pretrained)
+    except InputError:
+        raise
+    except (IndexError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise InputError(
+            f"The encoder {source} is damaged or incomplete ({error}); download or save it again."
+        ) from error
+    except ValueError as error:
+        raise InputError(f"The encoder {source} cannot be loaded: {error}.") from error
+    variables = {"params": loaded.params, "statistics": loaded.statistics}
+    variables = jax.tree.map(np.ascontiguousarray, variables)
+    checksum = weights_fingerprint(variables)
+    if hub.is_hub_name(source):
+        PUBLISHED[source, checksum] = pretrained.revision
+    return Read(pretrained, kind, loaded._replace(params={}, statistics={}), variables, checksum)
+
+
+def _read(pretrained: Pretrained) -> tuple[type, Loaded]:
+    for family, kind in FAMILIES.items():
+        if loaded := importlib.import_module(f"sbmtl_jax.nets.{family}").read(pretrained):
+            return getattr(classes, kind), loaded
+    what = f"its kind, {pretrained.kind}, is" if pretrained.kind else "its tensors are"
+    raise ValueError(f"{what} of none of the families {', '.join(FAMILIES)}")
+
+
+def load_encoders(sources: Sources) -> tuple[tuple[Encoder, ...], dict]:
+    """Returns frozen encoders, each named for its network, and their variables by name."""
+    given = [sources] if isinstance(sources, str | os.PathLike) else sources
+    listed = [os.fspath(source) for source in given]
+    if not listed or not all(listed) or len(set(listed)) < len(listed):
+        raise InputError("--encoders has a blank or a repeat; name each encoder once.")
+    encoders, variables, seen = [], {}, collections.Counter[str]()
+    for source in listed:
+        read = read_pretrained(source)
+        loaded, family = read.files.with_its_pixels(read.loaded), type(read.loaded.net).__name__
+        encoder = read.kind(
+            name=f"{family.lower()}{seen[family] or ''}",
+            source=source,
+            frozen=True,
+            net=loaded.net,
+            pixel_mean=loaded.mean,
+            pixel_deviation=loaded.deviation,
+            image_size=loaded.image_size,
+        )
+        expected = jax.eval_shape(encoder.init, jax.random.key(0))
+        if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, read.variables):
+            raise InputError(
+                f"The encoder {source} cannot be loaded: its tensors do not fit a plain {family} "
+                "of RGB images."
+            )
+        encoders.append(encoder)
+        variables[encoder.name] = read.variables
+        seen[family] += 1
+    return tuple(encoders), variables
+
+
+def with_encoders(model: Model, sources: Sources) -> Model:
+    """The model's head, as it is, over other encoders."""
+    if not model.pipeline.head.fits_any_encoders:
+        raise InputError("This --model works only on its own encoders; drop it or --encoders.")
+    encoders, variables = load_encoders(sources)
+    pipeline = anyway(encoders, model.pipeline.fine_tunes)
+    weights = {"encoders": variables, "head": model.weights["head"]}
+    return Model(dataclasses.replace(pipeline, head=model.pipeline.head), weights, model.training)
