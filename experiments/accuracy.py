@@ -122,7 +122,10 @@ def main(_: list[str]) -> None:
             text = json.dumps(cells[name, shots], separators=(",", ":")) + "\n"
             for folder in filter(None, (out, EXPORT.value)):
                 files.write_text(Path(folder) / f"{cell}.json", text)
-    print(tables(cells))
+    text = tables(cells)
+    for folder in filter(None, (out, EXPORT.value)):
+        files.write_text(Path(folder) / "tables.md", text + "\n")
+    print(text)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tables of docs/accuracy.md, from what accuracy.py measured."""
+"""The full tables behind docs/accuracy.md, from what accuracy.py measured."""
 
 import numpy as np
 
@@ -14,6 +14,12 @@ MIXES = {
 }
 TARGETS = ("eurosat", "cropdisease", "isic", "chestx")
 MODES = ("transductive", "inductive")
+_PREFACE = """# Accuracy of the shipped models
+
+Written by `experiments/accuracy.py`. On subsets and with pretrained encoders, so not the paper's
+protocol: [the method](../../../docs/accuracy.md) gives the episodes, data and encoders.
+
+"""
 Cells = dict[tuple[str, int], dict]
 
 
@@ -83,4 +89,4 @@ def tables(cells: Cells) -> str:
         "The GNN's gain by query mix: `small`": _table(mixed, _by_mix("small"), "+"),
         "Expected calibration error": table(["data", "shots", *list(main)[1:]], calibration),
     }
-    return "\n\n".join(f"## {title}\n\n{table}" for title, table in sections.items())
+    return _PREFACE + "\n\n".join(f"## {title}\n\n{table}" for title, table in sections.items())

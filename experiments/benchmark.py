@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from absl import app, flags
-from benchmark_rows import ROWS
 from common import EXPORT, run_process, write_photos
+from performance.jobs import ROWS
 
 from sbmtl_jax import files
 from sbmtl_jax.reports.markdown import table
@@ -21,7 +21,7 @@ CHOSEN = flags.DEFINE_list("rows", list(ROWS), "The rows to run.")
 BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at these vmap sizes.")
 COMPILE = flags.DEFINE_boolean("torch_compile", True, "Also try torch.compile, where a row has it.")
 SECONDS = flags.DEFINE_integer("seconds", 0, "Stop after this long, with the rows done so far.")
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 HEADER = [
     "row",
     "sbmtl, s",
@@ -36,16 +36,16 @@ HEADER = [
 
 def measure(side: str, scratch: Path, *arguments: str) -> dict:
     with tempfile.TemporaryDirectory() as cache:
-        script = HERE / f"benchmark_{side}.py"
-        output, _, peak = run_process(script, scratch, *arguments, SBMTL_CACHE=cache)
+        command = ("-m", f"performance.{side}", scratch, *arguments)
+        output, _, peak = run_process(*command, SBMTL_CACHE=cache, PYTHONPATH=HERE)
     return {"peak_gb": peak, **json.loads(output.splitlines()[-1])}
 
 
 def measure_row(name: str, scratch: Path) -> dict:
-    ours = measure("sbmtl", scratch, name)
+    ours = measure("ours", scratch, name)
     for rival in ROWS[name].rivals:
         if rival != "compiled" or COMPILE.value:
-            theirs = measure("pytorch", scratch, name, rival)
+            theirs = measure("rivals", scratch, name, rival)
             ours.setdefault("rivals", {})[rival] = theirs["seconds"]
             ours.setdefault("flops", theirs["flops"])
     return ours
@@ -68,10 +68,10 @@ def cells(name: str, result: dict, peak_rate: float) -> list:
 
 def fill(results: dict, scratch: Path) -> None:
     write_photos(scratch / "photos", classes=5, count=70)
-    results |= measure("sbmtl", scratch, "matrix_product")
+    results |= measure("ours", scratch, "matrix_product")
     print(f"{results['device']}; matrix products at {results['rate'] / 1e9:.0f} GFLOP/s\n")
     for size in BATCH_SIZES.value:
-        found = results[f"batch_{size}"] = measure("sbmtl", scratch, CHOSEN.value[0], size)
+        found = results[f"batch_{size}"] = measure("ours", scratch, CHOSEN.value[0], size)
         print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second\n", flush=True)
     print(table(HEADER, []))
     for name in CHOSEN.value:

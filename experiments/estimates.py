@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags
 from common import report_errors
-from made_copies import COPIES
+from labelling.made_copies import COPIES
 from PIL import Image
 
 from sbmtl_jax import FewShotClassifier, load_model

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags
 from common import report_errors
-from made_copies import COPIES
+from labelling.made_copies import COPIES
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 

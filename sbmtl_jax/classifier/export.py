@@ -36,7 +36,7 @@ def export_onnx(classifier: FewShotClassifier, path: str | os.PathLike) -> None:
         answers = classify(edits.inductive(pipeline), weights, labeller.state, image[None])
         return answers.probabilities[0, labeller.columns]
 
-    # jax2onnx patches JAX and Flax while it traces, so it is given a program that is already traced.
+    # jax2onnx patches JAX and Flax while it traces, so it gets a finished trace.
     image = jax.ShapeDtypeStruct((pipeline.frame_size, pipeline.frame_size, 3), np.uint8)
     program = portable(of_one, image)
 

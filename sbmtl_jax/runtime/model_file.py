@@ -68,7 +68,10 @@ def read_file(path: Path, kind: str) -> tuple[dict, dict]:
     tree = traverse_util.unflatten_dict(safetensors.numpy.load_file(path), sep="/")
     if _checksum(header, tree) != header.get("checksum"):
         raise InputError(f"{path} is damaged, as its checksum shows; copy or make it again.")
-    migrations.upgrade(header, tree)
+    try:
+        migrations.upgrade(header, tree)
+    except (KeyError, TypeError):  # Their checksum leaves out the header.
+        raise InputError(f"{path} has a damaged header; copy or make it again.") from None
     return header, tree
 
 

@@ -80,8 +80,8 @@ def test_the_meta_gradient_is_the_query_gradient_at_the_adapted_weights(exact):
 
 def test_an_episode_and_its_meta_gradient_agree_with_pytorch(exact):
     torch = pytest.importorskip("torch")
-    import pytorch_episodes
-    import pytorch_networks as networks
+    from performance import pytorch_episodes
+    from performance import pytorch_networks as networks
 
     pipeline, weights = exact
     support, _, queries = episode()[:3]

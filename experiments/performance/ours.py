@@ -12,8 +12,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 from common import run_process
+from performance.jobs import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 
 from sbmtl_jax.config import EpisodeConfig, TrainConfig
 from sbmtl_jax.data.augment import PRESETS

@@ -12,12 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pytorch_episodes as episodes
-import pytorch_networks as networks
 import safetensors.numpy
 import torch
 import torch.nn.functional as F
-from benchmark_rows import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
+from performance import pytorch_episodes as episodes
+from performance import pytorch_networks as networks
+from performance.jobs import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 

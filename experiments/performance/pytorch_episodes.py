@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from pytorch_networks import leaves, linear, score_gnn, top, trainable_copy, trunk
+from performance.pytorch_networks import leaves, linear, score_gnn, top, trainable_copy, trunk
 
 BRANCHES = ("episodic", "supervised")
 
