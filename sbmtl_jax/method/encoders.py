@@ -137,7 +137,7 @@ class ResNetViews(ResNetEncoder):
         views = [_flat(_grid(maps[1 + self._grid_block]))]
         views += [view for index in self._read for view in _pool(maps[1 + index])]
         # The square root tames the long tails of features that follow a ReLU.
-        outputs = {"views": jnp.sqrt(jnp.concatenate(views, axis=1))}
+        outputs = {"views": _root(jnp.concatenate(views, axis=1))}
         if self.tunable:
             outputs["maps"] = _grid(maps[-1 - self.adapted_blocks])
         return outputs, statistics
@@ -153,6 +153,11 @@ def _at(blocks: Any, sixths: int) -> Any:
     return blocks[math.ceil(len(blocks) * sixths / 6) - 1]
 
 
+def _root(x: Array) -> Array:
+    """A square root whose gradient at zero, which a ReLU often gives, is not NaN."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 def _flat(x: Array) -> Array:
     return x.reshape(x.shape[0], -1)
 
@@ -164,7 +169,7 @@ def _pool(x: Array) -> tuple[Array, Array, Array]:
     bell = (bell / bell.mean()).astype(x.dtype)[:, None]
     rows = x.reshape(x.shape[0], -1, x.shape[-1])
     centre = masked_mean(bell * rows)
-    deviation = jnp.sqrt(masked_mean(bell * jnp.square(rows - centre[:, None])))
+    deviation = _root(masked_mean(bell * jnp.square(rows - centre[:, None])))
     return centre, deviation, masked_mean(rows)
 
 
