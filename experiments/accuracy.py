@@ -57,7 +57,7 @@ def distinct_frames(base: Model, data: ImageSet) -> Frames:
 
 def class_tokens(base: Model, frames: Frames) -> np.ndarray:
     everything = range(len(frames.data))
-    chunks = Embedder(base, EvaluateConfig().precision).embed_many(frames, everything)
+    chunks = Embedder(base).embed_many(frames, everything)
     width = base.pipeline.encoders[-1].view_sizes[-1]
     return np.concatenate([chunk["vit"]["views"][:, -width:].copy() for chunk in chunks])
 

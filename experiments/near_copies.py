@@ -80,7 +80,7 @@ def fit(terms, copies):
 
 
 def main(_: list[str]) -> None:
-    embedders = [Embedder(load_model(name), "float32") for name in ("base", "fast")]
+    embedders = [Embedder(load_model(name)) for name in ("base", "fast")]
     found = [
         (Path(spec).name, kind, terms)
         for spec in DATA.value

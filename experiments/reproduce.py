@@ -16,7 +16,7 @@ from sbmtl_jax.data.sources import open_images, validation_beside
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.reports.report import write_report
-from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime import cluster, devices
 from sbmtl_jax.training.train import train
 
 
@@ -63,6 +63,7 @@ SCALE = flags.DEFINE_enum("scale", "two_cores", list(SCALES), "How much to run."
 SOURCE = flags.DEFINE_string("source", None, "The training classes.", required=True)
 TARGETS = flags.DEFINE_list("targets", None, "The data sets to evaluate on.", required=True)
 OUT = flags.DEFINE_string("out", None, "A folder for models and results.", required=True)
+DISTRIBUTED = flags.DEFINE_boolean("distributed", True, "Join a cluster's tasks into one run.")
 
 
 class Models:
@@ -146,7 +147,7 @@ def main(_: list[str]) -> None:
     scale, out = SCALES[SCALE.value], Path(OUT.value)
     for target in TARGETS.value:
         open_images(target)  # A wrong path should not wait for the training to end.
-    devices.join_processes()
+    cluster.join_processes(DISTRIBUTED.value)
     models = Models(scale, SOURCE.value, out)
     for cell in scale.cells:
         for target in TARGETS.value:

@@ -10,5 +10,5 @@ def later(default: Any) -> Any:
 
 
 def advisory(default: Any) -> Any:
-    """Changes no answer, so it is in no fingerprint."""
+    """Is in no fingerprint of a model: it changes no answer, or a run records it by itself."""
     return dataclasses.field(default=default, metadata={"later": True, "advisory": True})

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 import zlib
@@ -117,8 +118,28 @@ def exclusively(lock: Path, out: Path) -> Iterator[None]:
         yield
 
 
+def recorded(out: Path) -> dict:
+    """What run.json says of the run in `out`; nothing if it is missing or damaged."""
+    try:
+        found = dict(json.loads((out / "run.json").read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
+    # 0.2.0 recorded a training's flag as it was given, and had no rounding on a CPU.
+    return found | {"precision": "float32"} if found.get("precision") == "auto" else found
+
+
+def check_local(out: str | os.PathLike) -> None:
+    """A path would turn `gs://bucket/run` into a local folder, which is lost with the machine."""
+    if found := re.match(r"([a-z][a-z0-9+]+):[/\\]", os.fspath(out)):
+        raise InputError(
+            f"--out is on {found[1]}://, and only a local path can be written; mount that "
+            "storage, or copy the results there afterwards."
+        )
+
+
 def check_run_folder(out: Path, identity: dict) -> None:
     """Refuses a folder that holds anything but the run that `identity` describes."""
+    check_local(out)
     if str(out) == "-":
         raise InputError("Only sbmtl predict writes to standard output; give --out a folder.")
     if out.exists() and not out.is_dir():
@@ -127,11 +148,8 @@ def check_run_folder(out: Path, identity: dict) -> None:
         if out.exists() and any(not path.name.startswith(".") for path in out.iterdir()):
             raise InputError(f"--out={out} holds other files; choose a new or empty folder.")
         return
-    try:
-        found = json.loads((out / "run.json").read_bytes())
-    except ValueError:
-        found = None
-    if not isinstance(found, dict) or not {"command", "format"} <= set(found):
+    found = recorded(out)
+    if not {"command", "format"} <= set(found):
         raise InputError(f"{out / 'run.json'} is damaged; choose another --out.")
     for name, value in json.loads(json.dumps({"format": RUN_FORMAT, **identity})).items():
         # It records nothing of stages that it has not begun, or of settings newer than itself.

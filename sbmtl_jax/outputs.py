@@ -26,6 +26,7 @@ class NotOurs(InputError):
 
 def check(path: Path, intact: Intact | None = None) -> None:
     """Refuses what `output` would, so that a job can find out before its work."""
+    files.check_local(path)
     if str(path) == "-":
         raise InputError("Only sbmtl predict writes to standard output; give --out a name.")
     target = _target(path)

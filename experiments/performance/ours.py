@@ -32,9 +32,9 @@ from sbmtl_jax.runtime import devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.runner import Runner, episode_bytes
 from sbmtl_jax.training import stages
-from sbmtl_jax.training.loop import Trainer
+from sbmtl_jax.training.trainer import Trainer
 
-PRECISION = devices.resolve_precision("auto")
+PRECISION = devices.resolve_precision(os.environ.get("BENCHMARK_PRECISION", "auto"))
 ENCODERS = {
     "resnet": ResNetViews(name="resnet", net=ResNet((2, 2, 2, 2)), frozen=True),
     "vit": ViTViews(name="vit", frozen=True),
@@ -53,7 +53,8 @@ def timed(work: Callable[[], object], count: int, warm_up: Callable[[], object] 
 
 
 def random_model(pipeline: Pipeline, scratch: Path) -> Model:
-    model = Model(pipeline, stages.fresh_weights(pipeline, WAYS, 0, {}), {})
+    weights = stages.fresh_weights(pipeline, WAYS, 0, {})
+    model = Model(edits.with_precision(pipeline, PRECISION), weights, {})
     model_file.write_file(scratch / "weights.safetensors", "model", {}, model.weights)
     return model
 
@@ -72,8 +73,9 @@ def predictor(
     """A function from a number of episodes to their logits."""
     sampler = EpisodeSampler(frames.data, EpisodeConfig(WAYS, row.shots, QUERIES), 0)
     variant = Variant(model.pipeline, model.weights["head"], sampler)
-    runner = Runner(model, frames, PRECISION, PRESETS["default"] if row.augment else None)
-    runner.embed_all(range(len(frames.data)))
+    runner = Runner(
+        model, frames, range(len(frames.data)), PRESETS["default"] if row.augment else None
+    )
     return lambda count: predict_episodes(runner, [variant], range(count), 0, at_once), variant
 
 
@@ -93,22 +95,26 @@ def episode(row: Job, scratch: Path, at_once: str | None = None) -> dict:
 
 def training_step(row: Job, scratch: Path) -> dict:
     episodes = EpisodeConfig(WAYS, row.shots, TRAINING_QUERIES)
-    config = TrainConfig(episode=episodes, batch_size=BATCH_SIZE, inner_epochs=row.inner_epochs)
-    pipeline = recipes.sbmtl(image_size=row.size)
+    config = TrainConfig(
+        episode=episodes, batch_size=BATCH_SIZE, inner_epochs=row.inner_epochs, precision=PRECISION
+    )
+    pipeline = edits.with_precision(recipes.sbmtl(image_size=row.size), PRECISION)
     run = stages.Training(config, pipeline, decoded(scratch, pipeline.frame_size), None)
     stage = getattr(stages, f"{row.kind}_stage")(run, random_model(pipeline, scratch).weights)
     model_file.write_file(scratch / "weights.safetensors", "model", {}, stage.weights)
     trainer = Trainer(stage, config)
-    batch = trainer.load(0)
-    warm_up = (lambda: trainer.step(batch)) if row.repeats > 1 else None
-    return timed(lambda: [trainer.step(batch) for _ in range(row.repeats)], row.repeats, warm_up)
+    blocks = [
+        range(i, i + trainer.steps_at_once) for i in range(0, row.repeats, trainer.steps_at_once)
+    ]
+    warm_up = (lambda: trainer.run(trainer.load(range(1)))) if row.repeats > 1 else None
+    return timed(lambda: [trainer.run(trainer.load(b)) for b in blocks], blocks[-1].stop, warm_up)
 
 
 def features(row: Job, scratch: Path) -> dict:
     pipeline = anyway([ENCODERS[row.kind]], fine_tunes=False)
     os.environ["SBMTL_CACHE_GB"] = "0"
-    embedder = Embedder(random_model(pipeline, scratch), PRECISION)
-    frames = Frames(open_images(scratch / "photos"), row.size)
+    embedder = Embedder(random_model(pipeline, scratch))
+    frames = Frames(open_images(scratch / "photos"), row.size, keep_bytes=0)
     images = list(range(PHOTOS)) * row.repeats
     return timed(
         lambda: list(embedder.embed_many(frames, images)),
@@ -126,7 +132,7 @@ def fast(row: Job, scratch: Path) -> dict:
     predict, variant = predictor(model, frames, row, None)
     ours = timed(lambda: list(predict(row.repeats)), row.repeats, lambda: list(predict(64)))
     # The rival reads the last layer alone, a fifteenth of the features. Scaled, it converges soon.
-    embedding = Embedder(model, PRECISION).embed_indices(frames, range(len(frames.data)))
+    embedding = Embedder(model).embed_indices(frames, range(len(frames.data)))
     x = scale(embedding["resnet"]["views"][:, -512:].astype(float))
     episodes = [in_pixel_order(variant.sampler(index), frames) for index in range(row.repeats)]
 

@@ -24,6 +24,7 @@ from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.forks import refuse_forked_worker
+from sbmtl_jax.method import edits
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.method.registry import find_method
 from sbmtl_jax.runtime import code, devices, model_file
@@ -41,7 +42,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model: "base", "small", "fast", a model file, or a `Model`.
         transductive: let the images of one `predict` call inform each other.
         seed: fixes the order of the fine-tuning batches.
-        precision: "float32", "bfloat16", or "auto" for bfloat16 on accelerators.
+        precision: "float32", "bfloat16", or "auto" for the fastest here. A fit keeps its own.
         window: for images of more than 8 bits, the (low, high) values that become black and white,
             or "each" to scale every image alone. If None, `fit` chooses one from its images.
         bands: for many-band images, one band or those for red, green and blue, counted from 1.
@@ -94,7 +95,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model = for_folders(self._chosen_model())
         check_size(model, data.classes, len(data))
         frames = Frames(data, model.pipeline.frame_size)
-        embedder = Embedder(model, devices.resolve_precision(self.precision))
+        embedder = Embedder(model)
         self._learn(model, embedder, Examples.of(frames, embedder), np.array(data.classes))
         self.levels_, self.grey_arrays_ = frames.data.levels, False
         self.model_name_ = self._name_of_model()
@@ -207,7 +208,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.__dict__.update(state)
         if "labeller_" in state:
             model, arrays = state["labeller_"]
-            self._restore(model, arrays)
+            self.labeller_ = Labeller.from_arrays(model, arrays)
 
     def _levels(self, settled: Levels) -> Levels:
         asked = Levels.parse(self.window, self.bands)
@@ -225,7 +226,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             model = model_file.load_model(self.model, encoders=self.encoders)
         else:
             model = with_encoders(self.model, self.encoders) if self.encoders else self.model
-        return model._replace(pipeline=method.arrange(model.pipeline)) if method else model
+        pipeline = method.arrange(model.pipeline) if method else model.pipeline
+        precision = devices.resolve_precision(self.precision)
+        return model._replace(pipeline=edits.with_precision(pipeline, precision))
 
     def _name_of_model(self) -> str:
         name = "custom" if isinstance(self.model, Model) else shareable(self.model)
@@ -242,10 +245,6 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.quality_, self.threshold_, self.labeller_ = quality, threshold, labeller
         self.classes_ = classes
         self.examples_: Examples | None = examples.take(np.sort(support.rows))
-
-    def _restore(self, model: Model, arrays: dict) -> None:
-        precision = devices.resolve_precision(self.precision)
-        self.labeller_ = Labeller.from_arrays(model, precision, arrays)
 
     def _pack(self) -> tuple[dict, dict]:
         labeller = self._labeller
@@ -282,7 +281,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self.levels_, self.grey_arrays_ = Levels.parse(**header["levels"]), header["grey_arrays"]
         names = np.array(header["names"], object)
         self.examples_ = Examples(names, **tree["examples"]) if "examples" in tree else None
-        self._restore(model, tree)
+        self.labeller_ = Labeller.from_arrays(model, tree)
 
     @property
     def _labeller(self) -> Labeller:

@@ -14,6 +14,7 @@ from sbmtl_jax.classifier.portable import portable
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.pipeline import classify
+from sbmtl_jax.nets.precision import FULL
 
 _OPSET = 21
 _MOST_BYTES = 2 * 10**9  # A protocol buffer holds under 2 GiB.
@@ -32,8 +33,18 @@ def export_onnx(classifier: FewShotClassifier, path: str | os.PathLike) -> None:
     if sum(x.nbytes for x in jax.tree.leaves((weights, labeller.state))) > _MOST_BYTES:
         raise InputError("This classifier is over ONNX's limit of 2 GB; use smaller encoders.")
 
+    # ONNX Runtime has few bfloat16 kernels. Weights that the fit saw rounded stay so.
+    encoders = {
+        e.name: variables
+        | {"params": jax.tree.map(np.float32, e.for_inference(variables["params"]))}
+        for e in pipeline.encoders
+        for variables in [weights["encoders"][e.name]]
+    }
+    weights = weights | {"encoders": encoders}
+    pipeline = edits.with_precision(edits.inductive(pipeline), FULL)
+
     def of_one(image: jax.Array) -> jax.Array:
-        answers = classify(edits.inductive(pipeline), weights, labeller.state, image[None])
+        answers = classify(pipeline, weights, labeller.state, image[None])
         return answers.probabilities[0, labeller.columns]
 
     # jax2onnx patches JAX and Flax while it traces, so it gets a finished trace.

@@ -81,11 +81,11 @@ class Labeller:
         return {"state": state, "columns": self.columns, "digests": self.digests}
 
     @classmethod
-    def from_arrays(cls, model: Model, precision: str, arrays: dict) -> "Labeller":
+    def from_arrays(cls, model: Model, arrays: dict) -> "Labeller":
         stored = arrays["state"].get("branches", {})
         branches = {b.name: b.restore(stored.get(b.name, {})) for b in model.pipeline.branches}
         state = State(branches, arrays["state"]["targets"])
-        return cls(model, Embedder(model, precision), state, arrays["columns"], arrays["digests"])
+        return cls(model, Embedder(model), state, arrays["columns"], arrays["digests"])
 
     def can_be_transductive(self) -> bool:
         """Whether images can inform each other, when their mix of classes is unknown."""
@@ -105,7 +105,7 @@ class Labeller:
             return self._together(list(images), levels, done)
         left = (item for item in enumerate(images) if item[0] not in done)
         frames = map_ahead(functools.partial(self._read, levels), left, DECODERS)
-        results = map_ahead(self._alone, chunked(frames, self._chunk), self._workers)
+        results = map_ahead(self._alone, chunked(frames, self._chunk), self.embedder.workers)
         return (outcome for chunk in results for outcome in chunk)
 
     def features(self, images: Iterable[ImageSource], levels: Levels) -> np.ndarray:
@@ -122,7 +122,9 @@ class Labeller:
             return np.hstack([e.final(embedding[e.name]) for e in embedder.pipeline.encoders])
 
         frames = map_ahead(functools.partial(self._read, levels), enumerate(images), DECODERS)
-        if not (chunks := list(map_ahead(run, chunked(frames, self._chunk), self._workers))):
+        if not (
+            chunks := list(map_ahead(run, chunked(frames, self._chunk), self.embedder.workers))
+        ):
             raise InputError("X has no images; give at least one.")
         return np.concatenate(chunks)
 
@@ -145,10 +147,6 @@ class Labeller:
         pipeline = self.model.pipeline
         return dataclasses.replace(pipeline, head=pipeline.head.clone(transductive=transductive))
 
-    @property
-    def _workers(self) -> int:
-        return devices.streams(2**27) if devices.on_cpu() else DECODERS
-
     @functools.cached_property
     def _on_device(self) -> tuple[dict, State]:
         return jax.device_put((self.model.weights.get("head", {}), self.state))
@@ -158,7 +156,7 @@ class Labeller:
         whole = edits.each_encoder(self.model.pipeline, lambda encoder: encoder.whole())
         if whole == self.model.pipeline:
             return self.embedder
-        return Embedder(self.model._replace(pipeline=whole), self.embedder.precision)
+        return Embedder(self.model._replace(pipeline=whole))
 
     @functools.cached_property
     def _labelled(self) -> set[bytes]:
@@ -222,5 +220,5 @@ class Labeller:
         ordered, count = sorted(copies), math.ceil(len(copies) / TRANSDUCTIVE_CHUNK)
         chunks = (ordered[start::count] for start in range(count))
         left = (c for c in chunks if not all(i in done for key in c for i in copies[key]))
-        for outcomes in map_ahead(run, left, self._workers):
+        for outcomes in map_ahead(run, left, self.embedder.workers):
             yield from outcomes

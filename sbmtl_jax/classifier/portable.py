@@ -45,6 +45,8 @@ def _step(step: Any, inputs: list) -> list:
         return _run(settings["branches"][platforms.index(None)], inputs[1:])
     if primitive.name in _CALLS:
         return _run(settings.get("jaxpr") or settings["call_jaxpr"], inputs)
+    if primitive.name == "multilinear":
+        return _run(settings["function"].trace(*inputs).jaxpr, inputs)
     # `lax.map` over one row has no carry, and only adds an axis.
     if primitive.name == "scan" and settings["length"] == 1 and not settings["num_carry"]:
         fixed = settings["num_consts"]

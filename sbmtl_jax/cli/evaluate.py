@@ -28,6 +28,7 @@ def define(values: FlagValues) -> None:
     values["method"].help += flags.METHOD_CHOICES
     flags.define(LabelColumns(), values)
     flags.define_levels(values)
+    flags.define_distributed(values)
 
 
 def run(values: FlagValues) -> None:
@@ -76,9 +77,9 @@ def _over_episodes(values: FlagValues) -> None:
     from sbmtl_jax import outputs
     from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
     from sbmtl_jax.reports.evaluation_page import write_evaluation_page
-    from sbmtl_jax.runtime import devices, model_file
+    from sbmtl_jax.runtime import cluster, model_file
 
-    devices.join_processes()
+    cluster.join_processes(values.distributed)
     model = model_file.load_model(values.model, encoders=values.encoders)
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(values.out or scratch).expanduser()

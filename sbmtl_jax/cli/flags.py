@@ -71,6 +71,11 @@ def define_model(values: flags.FlagValues) -> None:
     flags.DEFINE_list("encoders", None, ENCODERS_HELP, values)
 
 
+def define_distributed(values: flags.FlagValues) -> None:
+    text = "Join the tasks of a Slurm step, an Open MPI job or a TPU pod into one run."
+    flags.DEFINE_boolean("distributed", True, text, flag_values=values)
+
+
 def refuse_beside_classifier(values: flags.FlagValues, *free: str) -> None:
     """A saved classifier has settled every flag but those that are `free`."""
     for name in values:

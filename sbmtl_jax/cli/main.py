@@ -15,6 +15,7 @@ from sbmtl_jax import __version__
 from sbmtl_jax.cli import evaluate, export, fit, predict, prepare, report, train
 from sbmtl_jax.cli.flags import help_text, parse
 from sbmtl_jax.errors import Diverged, InputError, Stopped
+from sbmtl_jax.files import check_local
 
 COMMANDS = {
     "predict": predict,
@@ -61,6 +62,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
         raise InputError(f"{str(error).rstrip('.')}; see sbmtl {name} --help.") from None
     if positional and not getattr(command, "TAKES_ARGUMENTS", False):
         raise InputError(f"{positional[0]!r} belongs to no flag; write flags as --name=value.")
+    check_local(values.out or "")
     return command.run(values, *positional) or 0
 
 

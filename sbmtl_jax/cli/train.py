@@ -30,6 +30,7 @@ def define(values: FlagValues) -> None:
     flags.define(TrainConfig(), values)
     flags.define(LabelColumns(), values)
     flags.define_levels(values)
+    flags.define_distributed(values)
 
 
 def run(values: FlagValues) -> None:
@@ -44,10 +45,10 @@ def run(values: FlagValues) -> None:
     held_out = values.validation_data or validation_beside(values.data)
     validation = open_images(held_out, columns) if held_out and config.validation_episodes else None
 
-    from sbmtl_jax.runtime import devices
+    from sbmtl_jax.runtime import cluster
     from sbmtl_jax.training.train import train
 
-    devices.join_processes()
+    cluster.join_processes(values.distributed)
     model = _starting_model(values, config) if values.model else None
     train(
         config,

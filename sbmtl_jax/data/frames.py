@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from sbmtl_jax.data.images import depth
@@ -15,6 +17,8 @@ from sbmtl_jax.progress import progress
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
 
 THUMBNAIL_SIDE = 32
+_KEPT_BYTES = 2**28
+_FEW = 16  # Images that are not worth starting threads for.
 
 
 def digest(frame: np.ndarray) -> bytes:
@@ -25,12 +29,13 @@ def digest(frame: np.ndarray) -> bytes:
 class Frames:
     """Decodes every image once, so that a bad one stops a run before it starts.
 
-    It keeps their digests and thumbnails, and not their pixels. If the set has deep images and no
-    window, `data` gains one.
+    It keeps their digests and thumbnails, and up to `keep_bytes` of their pixels. If the set has
+    deep images and no window, `data` gains one.
     """
 
-    def __init__(self, data: ImageSet, size: int) -> None:
+    def __init__(self, data: ImageSet, size: int, keep_bytes: int = _KEPT_BYTES) -> None:
         self.data, self.size = data, size
+        self._most_kept, self._kept = keep_bytes // (3 * size**2), dict[int, np.ndarray]()
         self.digests: dict[int, bytes] = {}
         self.thumbnails: dict[int, np.ndarray] = {}
         with progress("checking images", len(data)) as advance:
@@ -44,17 +49,23 @@ class Frames:
 
     def load(self, indices: Iterable[int]) -> np.ndarray:
         """Returns uint8 [N, size, size, 3]: the very pixels that were checked."""
-        frames = []
-        for index in indices:
-            frames.append(self._read(index)[0])
-            if digest(frames[-1]) != self.digests[index]:
-                raise changed(self.data.names[index])
-        return np.stack(frames)
+        wanted = list(indices)
+        missing = [i for i in wanted if i not in self._kept]
+        many = len(missing) > _FEW
+        decoded = map_ahead(self._again, missing, DECODERS) if many else map(self._again, missing)
+        return np.stack([self._kept[i] if i in self._kept else next(decoded) for i in wanted])
+
+    def _again(self, index: int) -> np.ndarray:
+        frame, _ = self._read(index)
+        if digest(frame) != self.digests[index]:
+            raise changed(self.data.names[index])
+        return frame
 
     def keep(self, rows: Sequence[int]) -> None:
         """Leaves only these checked images in the set, numbered anew."""
         self.data = self.data.subset(rows)
         self.digests = dict(enumerate(self.digests[row] for row in rows))
+        self._kept = {i: self._kept[row] for i, row in enumerate(rows) if row in self._kept}
         self.thumbnails = dict(enumerate(self.thumbnails[row] for row in rows))
 
     def _note(
@@ -64,6 +75,8 @@ class Frames:
 
         def describe(index: int) -> tuple:
             frame, deep = self._read(index)
+            if index < self._most_kept:
+                self._kept[index] = frame
             summary = None if deep is None else depth.summarize(deep)
             return index, digest(frame), thumbnail(frame), summary
 
@@ -82,6 +95,14 @@ class Frames:
             return read_image(self.data.images[index], self.size, self.data.levels)
         except UnreadableImage as error:
             raise error.named(self.data.names[index]) from error.__cause__
+
+
+def spare_memory() -> int:
+    """A quarter of the machine's memory, or of its container's, for a set that is read often."""
+    limit = Path("/sys/fs/cgroup/memory.max")
+    allowed = limit.read_text().strip() if limit.exists() else ""
+    total = psutil.virtual_memory().total
+    return min(int(allowed) if allowed.isdigit() else total, total) // 4
 
 
 def thumbnail(frame: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ from sbmtl_jax.method.pipeline import Pipeline
 from sbmtl_jax.method.softmax_sum import SoftmaxSum
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes, episode_key
-from sbmtl_jax.threads import chunked, map_ahead
 
 Sampler = Callable[[int], Episode]
 
@@ -65,30 +64,16 @@ def predict_episodes(
     example = variants[0].sampler(0)
     counts = len(example.support), len(example.queries)
     size = episode_bytes(runner.pipeline, *counts, runner.augmentation is not None)
-    needed = max(1, math.ceil(len(indices) / jax.device_count()))
-    at_once = min(at_once or devices.episodes_at_once(size), needed)
-    rounds = list(chunked(indices, at_once * jax.device_count()))
-
-    def run(round_: list[int]) -> list[np.ndarray]:
-        # A short last round is filled with repeats, whose results are dropped.
-        filled = np.resize(round_, at_once * jax.device_count())
-        mine = filled.reshape(jax.process_count(), -1)[jax.process_index()]
-        return _adapt_and_score(runner, variants, mine.tolist(), seed)
-
-    def results() -> Iterator[list[np.ndarray]]:
-        streams = devices.streams(size * at_once * jax.local_device_count())
-        with devices.one_blas_thread():
-            yield from map(run, rounds[:1])  # Alone, so that compilation time is known exactly.
-            yield from map_ahead(run, rounds[1:], streams)
-
-    for round_, result in zip(rounds, results(), strict=True):
-        everyone = [np.concatenate(x) for x in devices.gather(result)]
+    at_once = at_once or devices.episodes_at_once(size)
+    streams = devices.streams(size * at_once * jax.local_device_count())
+    predict = functools.partial(_adapt_and_score, runner, variants, seed)
+    for round_, logits in devices.in_rounds(predict, indices, at_once, streams):
         for position, index in enumerate(round_):
-            yield index, [x[position] for x in everyone]
+            yield index, [x[position] for x in logits]
 
 
 def _adapt_and_score(
-    runner: Runner, variants: Sequence[Variant], indices: list[int], seed: int
+    runner: Runner, variants: Sequence[Variant], seed: int, indices: list[int]
 ) -> list[np.ndarray]:
     by_queries = collections.defaultdict(list)
     for place, variant in enumerate(variants):

@@ -12,7 +12,7 @@ from sbmtl_jax import files, outputs
 from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, flat_settings
 from sbmtl_jax.data.augment import PRESETS
 from sbmtl_jax.data.episodes import Episode, EpisodeSampler, data_fingerprint
-from sbmtl_jax.data.frames import Frames, refuse_idle_window
+from sbmtl_jax.data.frames import Frames, refuse_idle_window, spare_memory
 from sbmtl_jax.data.near_copies import Likeness
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
@@ -25,7 +25,7 @@ from sbmtl_jax.method import edits
 from sbmtl_jax.method.parts import Branch
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.method.registry import find_method
-from sbmtl_jax.runtime import code, devices
+from sbmtl_jax.runtime import cluster, code, devices
 from sbmtl_jax.runtime.descriptions import model_fingerprint
 from sbmtl_jax.runtime.runner import Runner
 
@@ -47,7 +47,9 @@ class Evaluation:
 
     @functools.cached_property
     def configured(self) -> Model:
-        return self.model._replace(pipeline=configure(self.model.pipeline, self.config))
+        precision = devices.resolve_precision(self.config.precision, self.out)
+        pipeline = edits.with_precision(configure(self.model.pipeline, self.config), precision)
+        return self.model._replace(pipeline=pipeline)
 
     @functools.cached_property
     def settings(self) -> dict:
@@ -56,7 +58,7 @@ class Evaluation:
         del settings["episodes_at_once"]
         return settings | {
             "image_size": self.configured.pipeline.image_size,
-            "precision": devices.resolve_precision(self.config.precision),
+            "precision": self.configured.pipeline.precision,
         }
 
     @functools.cached_property
@@ -111,7 +113,7 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
     for evaluation in evaluations:
         files.check_run_folder(evaluation.out, evaluation.identity)
 
-    frames = Frames(data, model.pipeline.frame_size)
+    frames = Frames(data, model.pipeline.frame_size, spare_memory())
     refuse_idle_window(data, frames)
     distinct = drop_exact_copies(frames)
     try:
@@ -122,13 +124,13 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
     everything = sorted(set().union(*used.values()))
 
     augmentation = PRESETS[config.augmentation or data.augmentation] if config.augment else None
-    runner = Runner(model, frames, devices.resolve_precision(config.precision), augmentation)
     variants = [_variant(e, samplers[e.config.episode]) for e in evaluations]
     with contextlib.ExitStack() as held:
         for evaluation in evaluations:
             identity = evaluation.identity | _data_identity(frames, used[evaluation.config.episode])
+            cluster.require_one_job(identity)
             held.enter_context(files.run_folder(evaluation.out, identity, owner))
-        likeness = Likeness.of(frames, everything, runner.embed_ahead(everything))
+        runner = Runner(model, frames, everything, augmentation)
         fill_logs(
             [evaluation.log for evaluation in evaluations],
             config.episodes,
@@ -136,6 +138,7 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
         )
         if not owner:
             return []
+        likeness = Likeness.of(frames, everything, runner.features(everything))
         near = near_copies(likeness, [frames.data.names[i] for i in everything])
         copies = {"exact": len(data) - len(distinct), **near}
         return [
@@ -224,7 +227,7 @@ def _adaptation(evaluation: Evaluation) -> tuple:
     statistics = pipeline.statistics
     return (
         *(config.episode.ways, config.episode.shots, config.seed, config.episodes),
-        *(config.augment, config.augmentation, config.precision, pipeline.frame_size),
+        *(config.augment, config.augmentation, pipeline.precision, pipeline.frame_size),
         *(statistics.has_fixed_trunks, statistics.adapts_to_queries),
         *(id(weights.get(part)) for part in ("encoders", "branches")),
     )

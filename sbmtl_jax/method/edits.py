@@ -45,6 +45,10 @@ def with_image_size(pipeline: Pipeline, size: int | None) -> Pipeline:
     return dataclasses.replace(pipeline, image_size=size)
 
 
+def with_precision(pipeline: Pipeline, precision: str) -> Pipeline:
+    return each_encoder(pipeline, lambda e: dataclasses.replace(e, precision=precision))
+
+
 def at_their_own_sizes(pipeline: Pipeline) -> Pipeline:
     """Frames as large as any encoder wants, which the others shrink."""
     size = max(encoder.image_size or pipeline.image_size for encoder in pipeline.encoders)

@@ -11,6 +11,7 @@ from jax import Array
 
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.nets.layers import apply_normalized, masked_mean, spatial_mean
+from sbmtl_jax.nets.precision import rounded
 from sbmtl_jax.nets.resnet import ResNet, Top, Trunk, init_resnet
 from sbmtl_jax.nets.transformer import ViT
 
@@ -48,7 +49,7 @@ class Views(Encoder):
         return {"params": self.net.init(key, images)["params"], "statistics": {}}
 
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
-        taps = self.net.apply({"params": params}, images)
+        taps = self.net.apply({"params": params}, images, self.precision)
         views = [_flat(_grid(_at(taps, _GRID_SIXTHS).patches))]
         for patches, token in (_at(taps, sixths) for sixths in _SIXTHS):
             views += [*_pool(patches)] + ([] if token is None else [token])
@@ -56,6 +57,13 @@ class Views(Encoder):
 
     def final(self, outputs: dict) -> Array:
         return outputs["views"][:, -self.view_sizes[-1] :]
+
+    def for_inference(self, params: Any) -> Any:
+        def once(path: tuple, x: Array) -> Array:
+            is_dense = path[-1].key == "kernel" and x.ndim == 2
+            return rounded(x, self.precision) if is_dense else x
+
+        return jax.tree.map_with_path(once, params)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,7 +87,7 @@ class ResNetEncoder(Encoder):
 
     @property
     def top(self) -> Top:
-        return Top(self.net, self.adapted_blocks, parent=None)
+        return Top(self.net, self.adapted_blocks, self.precision, parent=None)
 
     @property
     def features(self) -> int:
@@ -99,7 +107,7 @@ class ResNetEncoder(Encoder):
         return init_resnet(self.net, key)
 
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
-        trunk = Trunk(self.net, len(self.net.places) - self.adapted_blocks)
+        trunk = Trunk(self.net, len(self.net.places) - self.adapted_blocks, self.precision)
         maps, statistics = apply_normalized(trunk, params, statistics, images)
         return {"maps": maps[-1]} if self.tunable else {"views": spatial_mean(maps[-1])}, statistics
 
@@ -132,7 +140,7 @@ class ResNetViews(ResNetEncoder):
         return (_GRID**2 * self.net.channels(self._grid_block), *pooled)
 
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
-        trunk = Trunk(self.net, len(self.net.places))
+        trunk = Trunk(self.net, len(self.net.places), self.precision)
         maps, statistics = apply_normalized(trunk, params, statistics, images)
         views = [_flat(_grid(maps[1 + self._grid_block]))]
         views += [view for index in self._read for view in _pool(maps[1 + index])]

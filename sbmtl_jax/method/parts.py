@@ -31,6 +31,7 @@ class Encoder(abc.ABC):
         pixel_mean, pixel_deviation: what it was trained with, on a scale of 0 to 1.
         image_size: in pixels, if it is not the pipeline's.
         pretraining: the stage, "supervised" or "episodic", that trains it from nothing.
+        precision: of its products' operands, "float32" or "bfloat16". It may ignore the second.
         knows_objects: whether its final features alone tell everyday objects apart.
     """
 
@@ -41,6 +42,7 @@ class Encoder(abc.ABC):
     pixel_deviation: tuple = later((0.229, 0.224, 0.225))
     image_size: int | None = later(None)
     pretraining: str | None = advisory(None)
+    precision: str = advisory("float32")
     knows_objects: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -77,6 +79,10 @@ class Encoder(abc.ABC):
     def final(self, outputs: dict) -> Array:
         """What the network's own classifier would read, [N, F]."""
         return outputs["views"]
+
+    def for_inference(self, params: Any) -> Any:
+        """Its parameters in the form that is fastest to use many times."""
+        return params
 
     def whole(self) -> "Encoder":
         """The same encoder, run to its end so that it has final features."""

@@ -19,6 +19,7 @@ from jax import Array, lax
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
 from sbmtl_jax.errors import InputError, check_choice
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
+from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.types import (
     Answers,
     Embedding,
@@ -84,6 +85,10 @@ class Pipeline:
         return tuple({e.name: e for branch in self.branches for e in branch.encoders}.values())
 
     @property
+    def precision(self) -> str:
+        return MIXED if any(e.precision == MIXED for e in self.encoders) else FULL
+
+    @property
     def frame_size(self) -> int:
         return int(self.image_size * self.zoom)
 
@@ -135,7 +140,7 @@ def run_encoder(
 ) -> tuple[dict, Any]:
     """Under given statistics, no image's output depends on another image."""
     images = preprocess(encoder, frames, size)
-    images = images.astype([*jax.tree.leaves(params), images][0].dtype)
+    images = images.astype(jnp.result_type(jnp.float32, *jax.tree.leaves(params)))
     if statistics is None or keeps_images_apart(encoder):
         return encoder.embed(params, statistics, images)
     return each_alone(lambda one: encoder.embed(params, statistics, one)[0], images), statistics

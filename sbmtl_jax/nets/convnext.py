@@ -3,20 +3,23 @@
 import flax.linen as nn
 from jax import Array
 
-from sbmtl_jax.nets.layers import Tap, convolve_depthwise, patchify, spatial_mean
+from sbmtl_jax.nets.layers import Tap, convolve_depthwise, dense, patchify, spatial_mean
+from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Loaded, Pretrained
 
 _EPSILON = 1e-6
 
 
 class _Block(nn.Module):
+    precision: str
+
     @nn.compact
     def __call__(self, x: Array) -> Array:
         width = x.shape[-1]
         y = convolve_depthwise(x, self.param("kernel", nn.initializers.normal(), (7, 7, 1, width)))
         y += self.param("bias", nn.initializers.zeros, (width,))
-        y = nn.Dense(4 * width, name="fc1")(nn.LayerNorm(_EPSILON, name="norm")(y))
-        y = nn.Dense(width, name="fc2")(nn.gelu(y, approximate=False))
+        y = dense(4 * width, self.precision, "fc1")(nn.LayerNorm(_EPSILON, name="norm")(y))
+        y = dense(width, self.precision, "fc2")(nn.gelu(y, approximate=False))
         return x + y * self.param("gain", nn.initializers.constant(1e-6), (width,))
 
 
@@ -38,14 +41,14 @@ class ConvNeXt(nn.Module):
         return [*((width, 0) for width in inner), (last, last)]
 
     @nn.compact
-    def __call__(self, x: Array) -> list[Tap]:
+    def __call__(self, x: Array, precision: str = FULL) -> list[Tap]:
         taps = []
         for stage, (depth, width) in enumerate(zip(self.depths, self.widths, strict=True)):
-            dense = nn.Dense(width, name=f"down{stage}")
+            down = dense(width, precision, f"down{stage}")
             norm = nn.LayerNorm(_EPSILON, name=f"norm{stage}")
-            x = dense(patchify(norm(x), 2)) if stage else norm(dense(patchify(x, self.patch)))
+            x = down(patchify(norm(x), 2)) if stage else norm(down(patchify(x, self.patch)))
             for position in range(depth):
-                x = _Block(name=f"block{stage}_{position}")(x)
+                x = _Block(precision, name=f"block{stage}_{position}")(x)
                 taps.append(Tap(x))
         return [*taps[:-1], Tap(x, nn.LayerNorm(self.last_epsilon, name="norm")(spatial_mean(x)))]
 

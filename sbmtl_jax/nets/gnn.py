@@ -13,6 +13,7 @@ from jax.nn.initializers import Initializer
 
 from sbmtl_jax.nets.cpu import CACHED_PAIRS, on_a_cpu
 from sbmtl_jax.nets.layers import moments, standardize
+from sbmtl_jax.nets.pairs import as_matrix, differences
 
 _MOST_PAIRS = 2**18
 
@@ -34,17 +35,14 @@ class EdgeScores(nn.Module):
 
     @nn.compact
     def __call__(self, nodes: Array, mask: Array) -> Array:
-        count = nodes.shape[1]
-        first, second = np.triu_indices(count, 1)
-        x = jnp.abs(nodes[:, first] - nodes[:, second])
+        first, second = np.triu_indices(nodes.shape[1], 1)
+        x = jnp.abs(differences(nodes))
         for i, factor in enumerate((2, 2, 1, 1)):
             # A bias before a normalisation, or before the softmax, would change nothing.
             x = nn.Dense(factor * self.width, use_bias=False, name=f"dense{i}")(x)
             x = nn.leaky_relu(SetNorm(name=f"norm{i}")(x, mask[first] & mask[second]))
         scores = nn.Dense(1, use_bias=False, name="score")(x)[..., 0]
-        pair = np.zeros((count, count), np.int32)
-        pair[first, second] = pair[second, first] = np.arange(len(first))
-        return scores[:, pair]
+        return as_matrix(scores, nodes.shape[1])
 
 
 def adjacency(edge_scores: Array, mask: Array) -> Array:

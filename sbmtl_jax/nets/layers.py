@@ -1,4 +1,4 @@
-"""Convolution, pooling and batch normalisation, on maps [N, H, W, C]."""
+"""Products, convolution, pooling and batch normalisation, on maps [N, H, W, C]."""
 
 from typing import Any, NamedTuple
 
@@ -9,6 +9,9 @@ from jax import Array, lax
 from sbmtl_jax.nets.cpu import convolution as cpu_convolution
 from sbmtl_jax.nets.cpu import layers as cpu
 from sbmtl_jax.nets.cpu import on_a_cpu
+from sbmtl_jax.nets.cpu import products as cpu_products
+from sbmtl_jax.nets.multilinear import with_pullbacks
+from sbmtl_jax.nets.precision import MIXED, rounded, summed_in_float32
 from sbmtl_jax.nets.windows import max_pool, taps, xla_conv
 
 EPSILON = 1e-5
@@ -27,13 +30,42 @@ class Tap(NamedTuple):
     token: Array | None = None
 
 
+# JAX's own gradients would multiply a float32 cotangent, and so in float32.
+_mixed_matmul = with_pullbacks(
+    summed_in_float32,
+    lambda cotangent, y: summed_in_float32(cotangent, y.mT),
+    lambda cotangent, x: summed_in_float32(x.mT, cotangent),
+)
+
+
+@on_a_cpu(cpu_products.matmul)
+def matmul(x: Array, y: Array, *, precision: str) -> Array:
+    """Of x [..., M, K] and y [..., K, N], with the same leading axes."""
+    return _mixed_matmul(x, y) if precision == MIXED else x @ y
+
+
+def linear(x: Array, kernel: Array, precision: str) -> Array:
+    """Multiplies the last axis of x by a kernel [in, out]."""
+    rows = matmul(x.reshape(-1, len(kernel)), kernel, precision=precision)
+    return rows.reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def dense(features: int, precision: str, name: str) -> nn.Dense:
+    return nn.Dense(features, name=name, dot_general=lambda x, y, *_, **__: linear(x, y, precision))
+
+
+def _plain_conv(x: Array, kernel: Array, stride: int, precision: str) -> Array:
+    # An accelerator sums in float32, and has no fast convolution that also returns it.
+    return xla_conv(rounded(x, precision), rounded(kernel, precision), stride).astype(x.dtype)
+
+
 @on_a_cpu(cpu_convolution.convolve)
-def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool) -> Array:
+def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool, precision: str) -> Array:
     """The kernel is [k, k, in, out] and, if `adapted`, an episode's own."""
     if adapted:  # Under `vmap` this is a batched product, where a convolution becomes grouped.
         patches = jnp.concatenate(taps(x, len(kernel), stride), axis=-1)
-        return patches @ kernel.reshape(-1, kernel.shape[-1])
-    return xla_conv(x, kernel, stride)
+        return linear(patches, kernel.reshape(-1, kernel.shape[-1]), precision)
+    return _plain_conv(x, kernel, stride, precision)
 
 
 @on_a_cpu(cpu_convolution.convolve_depthwise)
@@ -43,9 +75,11 @@ def convolve_depthwise(x: Array, kernel: Array) -> Array:
 
 
 @on_a_cpu(cpu.convolve_and_pool)
-def convolve_and_pool(images: Array, kernel: Array) -> tuple[Array, Array, Array]:
+def convolve_and_pool(
+    images: Array, kernel: Array, *, precision: str
+) -> tuple[Array, Array, Array]:
     """A convolution at stride 2, max-pooled; and its mean and variance before the pooling."""
-    x = xla_conv(images, kernel, 2)
+    x = _plain_conv(images, kernel, 2, precision)
     return max_pool(x), *moments(x.reshape(-1, x.shape[-1]))
 
 

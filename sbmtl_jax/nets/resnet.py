@@ -10,6 +10,7 @@ from jax import Array
 
 from sbmtl_jax.fields import later
 from sbmtl_jax.nets.layers import Norm, convolve, convolve_and_pool, halve, spatial_mean
+from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Loaded, Pretrained, Renames, Tensors
 from sbmtl_jax.nets.windows import max_pool
 
@@ -48,23 +49,24 @@ class ResNet:
             return self.widths[stage]
         return self.width * 2**stage * (4 if self.bottleneck else 1)
 
-    def block(self, index: int, adapted: bool) -> "Block":
+    def block(self, index: int, adapted: bool, precision: str) -> "Block":
         stage, position = self.places[index]
         stride = 2 if stage > 0 and position == 0 else 1
-        return Block(self, self.channels(index), stride, adapted, name=f"block{index}")
+        return Block(self, self.channels(index), stride, precision, adapted, name=f"block{index}")
 
 
 class ConvNorm(nn.Module):
     features: int
     size: int
     stride: int
+    precision: str
     adapted: bool = False
 
     @nn.compact
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", _kernel_init, shape)
-        x = convolve(x, kernel, stride=self.stride, adapted=self.adapted)
+        x = convolve(x, kernel, stride=self.stride, adapted=self.adapted, precision=self.precision)
         return Norm(self.features, name="norm")(x, mask)
 
 
@@ -72,6 +74,7 @@ class Block(nn.Module):
     net: ResNet
     features: int
     stride: int
+    precision: str
     adapted: bool
 
     @nn.compact
@@ -81,13 +84,13 @@ class Block(nn.Module):
             layers = [(features // 4, 1, 1), (features // 4, 3, stride), (features, 1, 1)]
         else:
             layers = [(features, 3, stride), (features, 3, 1)]
-        y = x
+        y, how = x, (self.precision, self.adapted)
         for i, layer in enumerate(layers):
-            y = ConvNorm(*layer, self.adapted, name=f"conv{i + 1}")(nn.relu(y) if i else y, mask)
+            y = ConvNorm(*layer, *how, name=f"conv{i + 1}")(nn.relu(y) if i else y, mask)
         if y.shape != x.shape or stride > 1:
             if self.net.pooled_shortcuts and stride > 1:
                 x, stride = halve(x), 1
-            x = ConvNorm(features, 1, stride, self.adapted, name="shortcut")(x, mask)
+            x = ConvNorm(features, 1, stride, *how, name="shortcut")(x, mask)
         return nn.relu(x + y)
 
 
@@ -99,13 +102,14 @@ class Stem(nn.Module):
     """
 
     features: int
+    precision: str
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
         kernel = self.param("kernel", _kernel_init, (7, 7, 3, self.features))
         norm = Norm(self.features, name="norm")
         sign = jnp.where(norm.scale < 0, -1, 1).astype(kernel.dtype)
-        pooled, mean, variance = convolve_and_pool(images, kernel * sign)
+        pooled, mean, variance = convolve_and_pool(images, kernel * sign, precision=self.precision)
         return nn.relu(norm(pooled * sign, measured=(mean * sign, variance)))
 
 
@@ -114,17 +118,18 @@ class Trunk(nn.Module):
 
     net: ResNet
     blocks: int
+    precision: str = FULL
 
     @nn.compact
     def __call__(self, x: Array) -> list[Array]:
         if self.net.deep_stem:
             for i, width in enumerate((*self.net.deep_stem, self.net.width)):
-                x = nn.relu(ConvNorm(width, 3, 1 if i else 2, name=f"stem{i}")(x))
+                x = nn.relu(ConvNorm(width, 3, 1 if i else 2, self.precision, name=f"stem{i}")(x))
             maps = [max_pool(x)]
         else:
-            maps = [Stem(self.net.width, name="stem")(x)]
+            maps = [Stem(self.net.width, self.precision, name="stem")(x)]
         for index in range(self.blocks):
-            maps.append(self.net.block(index, adapted=False)(maps[-1]))
+            maps.append(self.net.block(index, adapted=False, precision=self.precision)(maps[-1]))
         return maps
 
 
@@ -133,6 +138,7 @@ class Top(nn.Module):
 
     net: ResNet
     blocks: int
+    precision: str = FULL
 
     @property
     def indices(self) -> range:
@@ -145,7 +151,7 @@ class Top(nn.Module):
     @nn.compact
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
         for index in self.indices:
-            x = self.net.block(index, adapted=True)(x, mask)
+            x = self.net.block(index, adapted=True, precision=self.precision)(x, mask)
         return spatial_mean(x)
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from sbmtl_jax.fields import later
-from sbmtl_jax.nets.layers import Tap, patchify
+from sbmtl_jax.nets.layers import Tap, dense, matmul, patchify
+from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Renames, Tensors
 
 _ACTIVATIONS: dict[str, Any] = {
@@ -27,21 +28,25 @@ class _Layer(nn.Module):
     hidden: int
     activation: str
     epsilon: float
+    precision: str
 
     def attend(self, asking: Array, tokens: Array) -> Array:
         """softmax(Q Kᵀ / √d) V in each head, with the queries Q from `asking`."""
         width = tokens.shape[-1]
         query, key, value = (
-            nn.Dense(width, name=name)(x).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+            dense(width, self.precision, name)(x)
+            .reshape(*x.shape[:2], self.heads, -1)
+            .swapaxes(1, 2)
             for name, x in (("query", asking), ("key", tokens), ("value", tokens))
         )
-        attention = nn.softmax((query * query.shape[-1] ** -0.5) @ key.swapaxes(2, 3))
-        mixed = (attention @ value).swapaxes(1, 2).reshape(asking.shape)
-        return nn.Dense(width, name="output")(mixed)
+        scores = matmul(query * query.shape[-1] ** -0.5, key.mT, precision=self.precision)
+        mixed = matmul(nn.softmax(scores), value, precision=self.precision)
+        mixed = mixed.swapaxes(1, 2).reshape(asking.shape)
+        return dense(width, self.precision, "output")(mixed)
 
     def perceptron(self, x: Array) -> Array:
-        y = nn.Dense(self.hidden, name="fc1")(nn.LayerNorm(self.epsilon, name="norm2")(x))
-        return nn.Dense(x.shape[-1], name="fc2")(_ACTIVATIONS[self.activation](y))
+        y = dense(self.hidden, self.precision, "fc1")(nn.LayerNorm(self.epsilon, name="norm2")(x))
+        return dense(x.shape[-1], self.precision, "fc2")(_ACTIVATIONS[self.activation](y))
 
 
 class _Block(_Layer):
@@ -108,8 +113,8 @@ class ViT(nn.Module):
         return [*[inner] * (self.depth - 1), (self.width, self.projection or self.width)]
 
     @nn.compact
-    def __call__(self, images: Array) -> list[Tap]:
-        patches = nn.Dense(self.width, name="patches")(patchify(images, self.patch))
+    def __call__(self, images: Array, precision: str = FULL) -> list[Tap]:
+        patches = dense(self.width, precision, "patches")(patchify(images, self.patch))
         x = (patches + self._positions(patches.shape[1:])).reshape(images.shape[0], -1, self.width)
         extras = self.class_token + self.registers
         if extras:
@@ -117,7 +122,7 @@ class ViT(nn.Module):
         if self.first_norm:
             x = nn.LayerNorm(self.epsilon, name="first_norm")(x)
 
-        layer = (self.heads, self.hidden, self.activation, self.epsilon)
+        layer = (self.heads, self.hidden, self.activation, self.epsilon, precision)
         norm, taps = nn.LayerNorm(self.epsilon, name="norm"), []
         for index in range(self.depth):
             x = _Block(*layer, self.layer_scale, name=f"block{index}")(x)
@@ -127,7 +132,7 @@ class ViT(nn.Module):
 
         final = tokens[:, 0] if self.class_token else _AttentionPool(*layer, name="pool")(tokens)
         if self.projection:
-            final = nn.Dense(self.projection, name="projection")(final)
+            final = dense(self.projection, precision, "projection")(final)
         return [*taps[:-1], taps[-1]._replace(token=final)]
 
     def _positions(self, shape: tuple[int, ...]) -> Array:
@@ -195,8 +200,8 @@ def read_transformer(
     if net.class_token:
         params["class_token"] = tensors["embeddings.class_token"].ravel() + positions[0]
     for index in range(net.depth):
-        at, dense = f"block.{index}", ("query", "key", "value", "output", "fc1", "fc2")
-        block: dict = {name: tensors.dense(f"{at}.{name}") for name in dense}
+        at, linears = f"block.{index}", ("query", "key", "value", "output", "fc1", "fc2")
+        block: dict = {name: tensors.dense(f"{at}.{name}") for name in linears}
         block |= {name: tensors.affine(f"{at}.{name}") for name in ("norm1", "norm2")}
         if net.layer_scale:
             block |= {f"gain{i}": tensors[f"{at}.layer_scale{i}.lambda1"] for i in (1, 2)}

@@ -104,10 +104,11 @@ def _embed(encoder: Encoder, size: int, variables: dict, frames: jax.Array) -> d
 class Embedder:
     """Embeds images by their digests, through a memory of `memory_bytes` and the disk cache."""
 
-    def __init__(self, model: Model, precision: str, memory_bytes: int = 0) -> None:
-        self.pipeline, self.precision = model.pipeline, precision
+    def __init__(self, model: Model, memory_bytes: int = 0) -> None:
+        self.pipeline, self.precision = model.pipeline, model.pipeline.precision
         # Always a full chunk, so that an image's output does not depend on how many came with it.
-        self.chunk = 4 if devices.on_cpu() else 128
+        self.chunk = (4 if devices.on_cpu() else 128) * jax.local_device_count()
+        self.workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
         self._disk = disk_cache()
         self._memory: dict[tuple, Entry] = {}
         self._free_bytes = memory_bytes
@@ -150,19 +151,26 @@ class Embedder:
 
     def embed_many(self, frames: Frames, indices: Sequence[int]) -> Iterator[Embedding]:
         """`embed_indices` in chunks, on threads, with progress."""
-        workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
         embed = functools.partial(self.embed_indices, frames)
         with progress("embedding images", len(indices)) as advance:
-            for chunk in map_ahead(embed, chunked(indices, 2 * self.chunk), workers):
+            for chunk in map_ahead(embed, chunked(indices, 2 * self.chunk), self.workers):
                 advance(len(jax.tree.leaves(chunk)[0]))
                 yield chunk
 
     def _compute(self, encoder: Encoder, frames: np.ndarray) -> Entry:
         with self._lock:
             if encoder.name not in self._on_device:
-                self._on_device[encoder.name] = jax.device_put(self._variables[encoder.name])
-        function = devices.compiled(_embed, (encoder, self.pipeline.image_size), self.precision)
-        return jax.device_get(function(self._on_device[encoder.name], frames))
+                variables = self._variables[encoder.name]
+                params = encoder.for_inference(variables["params"])
+                self._on_device[encoder.name] = devices.replicate(variables | {"params": params})
+        static = (encoder, self.pipeline.image_size)
+        shares = devices.shard(frames.reshape(jax.local_device_count(), -1, *frames.shape[1:]))
+        outputs = devices.over_episodes(_embed, static, self.precision)(
+            self._on_device[encoder.name], shares
+        )
+        return {
+            name: np.asarray(x).reshape(len(frames), *x.shape[2:]) for name, x in outputs.items()
+        }
 
     def _prefix(self, encoder: Encoder) -> bytes:
         settings = dataclasses.replace(
@@ -172,7 +180,7 @@ class Embedder:
         size, side = self.pipeline.image_size, self.pipeline.frame_size
         frames = jax.ShapeDtypeStruct((self.chunk, side, side, 3), np.uint8)
         own = code.of_own_parts(_embed, (encoder, size), self._variables[encoder.name], frames)
-        how = (size, self.precision, jax.default_backend(), code.of_built_in_parts(), own)
+        how = (size, jax.default_backend(), code.of_built_in_parts(), own)
         return repr((settings, weights, *how)).encode()
 
     def _key(self, name: str, digest: bytes) -> str:

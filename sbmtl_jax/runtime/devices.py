@@ -2,23 +2,25 @@
 
 import contextlib
 import functools
-import os
+import itertools
+import math
+import re
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import threadpoolctl
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from sbmtl_jax.errors import InputError
-from sbmtl_jax.files import cache_folder
+from sbmtl_jax.files import cache_folder, recorded
 from sbmtl_jax.forks import refuse_forked_worker
-from sbmtl_jax.threads import CORES
+from sbmtl_jax.nets.precision import FULL, MIXED
+from sbmtl_jax.threads import CORES, chunked, map_ahead
 
 _AXIS = "episodes"
 _EVERYWHERE, _SPLIT = PartitionSpec(), PartitionSpec(_AXIS)
@@ -33,35 +35,22 @@ _CPU_OPTIONS = {
     # This pass drops `optimization_barrier` before fusion, which then recomputes what it guards.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-
-
-def join_processes() -> None:
-    """Starts `jax.distributed` if the environment says that this is one process of several."""
-    environment = os.environ
-    if "JAX_NUM_PROCESSES" in environment:
-        for name in ("JAX_PROCESS_ID", "JAX_COORDINATOR_ADDRESS"):
-            if name not in environment:
-                raise InputError(
-                    f"JAX_NUM_PROCESSES is set and {name} is not; set both or neither."
-                )
-        jax.distributed.initialize(
-            num_processes=int(environment["JAX_NUM_PROCESSES"]),
-            process_id=int(environment["JAX_PROCESS_ID"]),
-        )
-    elif "," in environment.get("TPU_WORKER_HOSTNAMES", "") or any(
-        int(environment.get(name, 1)) > 1
-        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    ):
-        jax.distributed.initialize()
+# So that a run resumes to the same weights. It leaves autotuning on.
+_GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True}
+_OPTIONS: dict[str, dict] = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}
+_CPU_RESIDENT_BYTES = 2**30
 
 
 @functools.cache
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the program has set up its own."""
-    # Without a cache a run is only slower.
-    if jax.config.values["jax_compilation_cache_dir"] is None and (
-        folder := cache_folder("compiled")
-    ):
+    # Only the first of several processes would have entries. It would then skip compiling, while
+    # the others waited for its share of the autotuning.
+    if jax.config.values["jax_compilation_cache_dir"] or jax.process_count() > 1:
+        return
+    if folder := cache_folder("compiled"):
+        # XLA's own caches, which JAX would keep beside it, make a full disk fatal.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
         # A full disk leaves an entry without its time, over which JAX would trip in every run.
         for entry in folder.glob("*-cache"):
             if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
@@ -79,8 +68,24 @@ def is_first_process() -> bool:
     return jax.process_index() == 0
 
 
-def resolve_precision(precision: str) -> str:
-    return precision if precision != "auto" else "float32" if on_cpu() else "bfloat16"
+def resolve_precision(precision: str, out: Path | None = None) -> str:
+    """For `auto`, that of the run in `out` if there is one, or else the fastest here."""
+    if precision != "auto":
+        return precision
+    return (out and recorded(out).get("precision")) or (MIXED if has_bfloat16() else FULL)
+
+
+@functools.cache
+def has_bfloat16() -> bool:
+    """Whether the device multiplies it in hardware. Any other widens it, and is no faster."""
+    refuse_forked_worker()
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        listing = Path("/proc/cpuinfo")
+        return listing.exists() and bool(re.search("avx512_bf16|amx_bf16", listing.read_text()))
+    # NVIDIA's from Ampere on. A TPU has no such number, and AMD's is a name.
+    version = re.fullmatch(r"(\d+)\.\d+", getattr(device, "compute_capability", ""))
+    return not version or int(version[1]) >= 8
 
 
 def streams(episode_bytes: int) -> int:
@@ -100,10 +105,46 @@ def one_blas_thread() -> Iterator[None]:
         yield
 
 
+def _memory() -> int | None:
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
 def episodes_at_once(episode_bytes: int) -> int:
     """How many episodes one device should take through `vmap`."""
-    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    memory = _memory()
     return 1 if on_cpu() or not memory else int(np.clip(memory // 3 // episode_bytes, 1, 64))
+
+
+def resident_bytes() -> int:
+    """How large a data set may be, to stay on every device."""
+    return (_memory() or 4 * _CPU_RESIDENT_BYTES) // 4
+
+
+def in_rounds(
+    function: Callable[[list], Any], items: Sequence, at_once: int, threads: int = 1
+) -> Iterator[tuple[list, Any]]:
+    """Deals items to every device of every process, up to `at_once` each a round.
+
+    `function` takes this process's items, and returns arrays with one row for each. Every process
+    gets each round's items with all their rows.
+    """
+    size = min(at_once, max(1, math.ceil(len(items) / jax.device_count()))) * jax.device_count()
+    rounds, share = list(chunked(items, size)), size // jax.process_count()
+
+    def run(round_: list) -> Any:
+        # A short last round is filled with repeats, whose results are dropped.
+        mine = range(jax.process_index() * share, (jax.process_index() + 1) * share)
+        return jax.device_get(function([round_[i % len(round_)] for i in mine]))
+
+    with one_blas_thread():
+        # The first runs alone, so that compilation time is known exactly.
+        results = itertools.chain(map(run, rounds[:1]), map_ahead(run, rounds[1:], threads))
+        for round_, result in zip(rounds, results, strict=True):
+            yield round_, _first_rows(gather(result), len(round_))
+
+
+def _first_rows(by_process: Any, count: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], by_process)
 
 
 def gather(tree: Any) -> Any:
@@ -150,12 +191,19 @@ class Compiled:
     seconds = 0.0
     count = 0
 
-    def __init__(self, function: Callable, precision: str = "float32", **jit_options: Any) -> None:
+    def __init__(
+        self,
+        function: Callable,
+        precision: str = "float32",
+        platform: str | None = None,
+        **jit_options: Any,
+    ) -> None:
+        refuse_forked_worker()
         keep_compilations()
-        self._precision = {"bfloat16": "BF16_BF16_F32", "float32": "highest"}[precision]
-        self._jitted = jax.jit(
-            function, compiler_options=_CPU_OPTIONS if on_cpu() else None, **jit_options
-        )
+        # For the products that no part rounds. By default an accelerator may use its tensor cores.
+        self._precision = {MIXED: "default", FULL: "highest"}[precision]
+        options = _OPTIONS.get(platform or jax.default_backend())
+        self._jitted = jax.jit(function, compiler_options=options, **jit_options)
         self._executables: dict[Hashable, Callable] = {}
         self._lock = threading.Lock()
 
@@ -188,9 +236,9 @@ def over_episodes(function: Callable, static: tuple, precision: str) -> Compiled
     """`function(*static, shared, *episode)`, for a batch of episodes on this process's devices."""
 
     def batch(shared: Any, episodes: tuple) -> Any:
-        return _vmap(lambda episode: function(*static, shared, *episode), episodes)
+        return for_each(lambda episode: function(*static, shared, *episode), episodes)
 
-    split = _shard_map(batch, _mesh(local=True), _SPLIT)
+    split = _shard_map(batch, _mesh(local=True), (_EVERYWHERE, _SPLIT), _SPLIT)
     return Compiled(lambda shared, *episodes: split(shared, episodes), precision)
 
 
@@ -199,36 +247,34 @@ def forget_programs() -> None:
     over_episodes.cache_clear()
 
 
-def weighted_gradient(loss: Callable, precision: str) -> Compiled:
-    """Differentiates `loss(params, rest, episode) -> (loss, extras)` over all devices' episodes.
+def over_all_devices(function: Callable, precision: str) -> Compiled:
+    """`function(state, shared, episodes)` on each device of every process, with its own episodes.
 
-    The result takes `(params, rest), (episodes, shares)` and returns the gradient and
-    `(loss, extras)`, each summed over the episodes in proportion to `shares`.
+    It may call `sum_over_devices`, and must return the same on all. The state is donated.
     """
-
-    def on_one_device(shared: tuple, batch: tuple) -> Any:
-        (params, rest), (episodes, shares) = shared, batch
-
-        def total(params: Any) -> tuple[jax.Array, Any]:
-            outputs = _vmap(functools.partial(loss, params, rest), episodes)
-            sums = jax.tree.map(lambda x: jnp.tensordot(shares, x, 1, precision="highest"), outputs)
-            return sums[0], sums
-
-        return jax.lax.psum(jax.grad(total, has_aux=True)(params), _AXIS)
-
-    return Compiled(_shard_map(on_one_device, _mesh(local=False), _EVERYWHERE), precision)
+    specs = (_EVERYWHERE, _EVERYWHERE, _SPLIT)
+    return Compiled(
+        _shard_map(function, _mesh(False), specs, _EVERYWHERE), precision, donate_argnums=0
+    )
 
 
-def _vmap(function: Callable, episodes: Any) -> Any:
+def sum_over_devices(tree: Any) -> Any:
+    return jax.lax.psum(tree, _AXIS)
+
+
+def for_each(function: Callable, episodes: Any) -> Any:
+    """`vmap` over the first axis."""
     if len(jax.tree.leaves(episodes)[0]) > 1:
         return jax.vmap(function)(episodes)
     # An axis of one slows tracing, and XLA copies arrays to move it into and out of loops.
     return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], episodes)))
 
 
-def _shard_map(function: Callable, mesh: Mesh, out_specs: PartitionSpec) -> Callable:
+def _shard_map(
+    function: Callable, mesh: Mesh, in_specs: tuple, out_specs: PartitionSpec
+) -> Callable:
     # With check_vma on, the gradient of replicated parameters is summed across devices inside the
     # inner loop, which mixes episodes silently. With it off, only our own psum crosses devices.
     return jax.shard_map(
-        function, mesh=mesh, in_specs=(_EVERYWHERE, _SPLIT), out_specs=out_specs, check_vma=False
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
     )

@@ -11,7 +11,7 @@ from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime import devices, feed
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.types import (
     Embedding,
@@ -21,7 +21,6 @@ from sbmtl_jax.types import (
     State,
     Statistics,
     Support,
-    Weights,
 )
 
 _EMBEDDINGS_IN_MEMORY = 2**30
@@ -49,26 +48,40 @@ def episode_key(seed: int, index: int, stream: int = 0) -> np.ndarray:
     return np.random.SeedSequence([seed, index, stream]).generate_state(2)
 
 
+def head_bytes(support: int) -> int:
+    return 2**25 + 1000 * support**2
+
+
 def episode_bytes(pipeline: Pipeline, support: int, queries: int, augmented: bool = False) -> int:
     """A rough bound on the memory of one test episode. It only decides how many run at once."""
     pixels, tuned = pipeline.image_size**2, sum(b.fine_tunes for b in pipeline.branches)
     trunk = 0 if pipeline.statistics.has_fixed_trunks else 64 * pixels * (support + queries)
     extra = 8 * pixels * support * TEST_COPIES * tuned if augmented else 0
-    return 2**25 + 2**27 * tuned + trunk + extra + 1000 * support**2
+    return head_bytes(support) + 2**27 * tuned + trunk + extra
+
+
+def _embed(pipeline: Pipeline, shared: tuple, support: Any, queries: Any) -> Embedded:
+    weights, table = shared
+    support, queries = feed.receive(table, support), feed.receive(table, queries)
+    if pipeline.statistics.has_fixed_trunks:
+        return Embedded(support, queries, None)
+    return Embedded(*steps.embed_episode(pipeline, weights, support, queries))
 
 
 def _adapt(
     pipeline: Pipeline,
     augmentation: Augmentation | None,
-    weights: Weights,
+    shared: tuple,
     support: Support,
-    frames: Any,
+    sent: Any,
     statistics: Any,
     key_data: jax.Array,
 ) -> State:
+    weights, pixels = shared
     adapt_key, copy_key = jax.random.split(jax.random.wrap_key_data(key_data))
     if augmentation:
         statistics = statistics or steps.stored_statistics(pipeline, weights)
+        frames = feed.receive(pixels, sent)
         copies = steps.embed_augmented(
             pipeline, augmentation, weights, frames, statistics, copy_key
         )
@@ -87,42 +100,53 @@ def _predict(
 
 
 class Runner:
-    """Each method takes as many tasks as the devices share evenly, and returns stacked arrays."""
+    """Each method takes as many tasks as the devices share evenly, and returns stacked arrays.
+
+    Making one gets the `used` images ready, which every process must do together.
+    """
 
     def __init__(
-        self, model: Model, frames: Frames, precision: str, augmentation: Augmentation | None = None
+        self,
+        model: Model,
+        frames: Frames,
+        used: Sequence[int],
+        augmentation: Augmentation | None = None,
     ) -> None:
-        self.pipeline, self.frames = model.pipeline, frames
-        self.precision, self.augmentation = precision, augmentation
-        self.weights = devices.replicate(model.weights)
+        self.pipeline, self.frames, self.augmentation = model.pipeline, frames, augmentation
+        self.precision, self.weights = model.pipeline.precision, devices.replicate(model.weights)
         cached = model.pipeline.statistics.has_fixed_trunks
-        self._embedder = Embedder(model, precision, _EMBEDDINGS_IN_MEMORY) if cached else None
+        self.embedder = Embedder(model, _EMBEDDINGS_IN_MEMORY) if cached else None
+        if augmentation or not cached:
+            self._pixels = self._inputs = feed.of_pixels(frames, used)
+        if self.embedder:
+            self._inputs = feed.of_features(self.embedder, frames, used)
 
-    def embed_ahead(self, indices: Sequence[int]) -> Iterator[Embedding]:
-        """Fills the cache with whatever no episode changes, as it is read. There may be nothing."""
-        return self._embedder.embed_many(self.frames, indices) if self._embedder else iter(())
-
-    def embed_all(self, indices: Sequence[int]) -> None:
-        for _ in self.embed_ahead(indices):
-            pass
+    def features(self, used: Sequence[int]) -> Iterator[Embedding]:
+        """In chunks, what no episode changes of the `used` images. There may be nothing."""
+        if self.embedder and self._inputs.table is None:
+            yield from self.embedder.embed_many(self.frames, used)
+        elif self.embedder:
+            yield jax.device_get(self._inputs.table)
 
     def embed(self, tasks: Sequence[Task], statistics: Normalization | None = None) -> Embedded:
-        if self._embedder:
-            support, queries = (self._embed_cached(tasks, part) for part in ("support", "queries"))
-            return Embedded(support, queries, None)
         pipeline = dataclasses.replace(
             self.pipeline, statistics=statistics or self.pipeline.statistics
         )
-        function = devices.over_episodes(steps.embed_episode, (pipeline,), self.precision)
-        frames = (self._load(tasks, part) for part in ("support", "queries"))
-        return Embedded(*function(self.weights, *frames))
+        function = devices.over_episodes(_embed, (pipeline,), self.precision)
+        support = _send(self._inputs, [task.support for task in tasks])
+        queries = _send(self._inputs, [task.queries for task in tasks])
+        return function(
+            (None if self.embedder else self.weights, self._inputs.table), support, queries
+        )
 
     def adapt(self, tasks: Sequence[Task], embedded: Embedded) -> State:
         targets, keys = devices.shard(devices.stack([(task.targets, task.key) for task in tasks]))
-        frames = self._load(tasks, "support") if self.augmentation else None
+        pixels = sent = None
+        if self.augmentation:
+            pixels, sent = self._pixels.table, _send(self._pixels, [t.support for t in tasks])
         function = devices.over_episodes(_adapt, (self.pipeline, self.augmentation), self.precision)
         support = Support(embedded.support, targets)
-        return function(self.weights, support, frames, embedded.statistics, keys)
+        return function((self.weights, pixels), support, sent, embedded.statistics, keys)
 
     def score(self, pipeline: Pipeline, state: State, queries: Embedding) -> Evidence:
         """Runs the branches of `pipeline`, which may be some of those that were adapted."""
@@ -145,11 +169,6 @@ class Runner:
     def _no_padding(self, queries: Embedding) -> jax.Array:
         return devices.shard(np.ones(jax.tree.leaves(queries)[0].shape[:2], bool))
 
-    def _load(self, tasks: Sequence[Task], part: str) -> jax.Array:
-        return devices.shard(np.stack([self.frames.load(getattr(task, part)) for task in tasks]))
 
-    def _embed_cached(self, tasks: Sequence[Task], part: str) -> Embedding:
-        assert self._embedder
-        indices = np.concatenate([getattr(task, part) for task in tasks]).tolist()
-        rows = self._embedder.embed_indices(self.frames, indices)
-        return devices.shard(jax.tree.map(lambda x: x.reshape(len(tasks), -1, *x.shape[1:]), rows))
+def _send(source: feed.Feed, indices: list[np.ndarray]) -> Any:
+    return devices.shard(source.send(np.stack(indices)))

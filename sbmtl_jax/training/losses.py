@@ -20,11 +20,9 @@ Outcome = tuple[Array, Array, dict]
 
 
 class TrainingEpisode(NamedTuple):
-    """Frames and labels. The query labels reach the loss and nothing before it."""
+    """All but the frames. The query labels reach the loss and nothing before it."""
 
-    support: Array
     targets: Array
-    queries: Array
     query_labels: Array
     groups: Array | None
     key: Array
@@ -37,9 +35,11 @@ def cross_entropy(logits: Array, labels: Array, mask: Array | None = None) -> tu
     return loss, accuracy
 
 
-def supervised_loss(encoder: Encoder, size: int, weights: Weights, batch: tuple) -> Outcome:
+def supervised_loss(
+    encoder: Encoder, size: int, weights: Weights, frames: Array, batch: tuple
+) -> Outcome:
     """Of a linear classifier over all training classes, whose weights are under "head"."""
-    frames, labels, key = batch
+    labels, key = batch
     frames = augment(TRAINING, frames, size, jax.random.wrap_key_data(key))
     params = weights["encoders"][encoder.name]["params"]
     outputs, statistics = steps.run_encoder(encoder, params, None, frames, size)
@@ -48,28 +48,34 @@ def supervised_loss(encoder: Encoder, size: int, weights: Weights, batch: tuple)
 
 
 def query_loss(
-    pipeline: Pipeline, weights: Weights, episode: TrainingEpisode, key: Array
+    pipeline: Pipeline,
+    weights: Weights,
+    support_frames: Array,
+    query_frames: Array,
+    episode: TrainingEpisode,
+    key: Array,
 ) -> Outcome:
     """Algorithm 1's outer loss: adapt to the support set, then classify the queries."""
     support, queries, statistics = steps.embed_episode(
-        pipeline, weights, episode.support, episode.queries
+        pipeline, weights, support_frames, query_frames
     )
     state = steps.adapt(pipeline, weights, Support(support, episode.targets), key)
     logits = steps.score(pipeline, weights, state, queries, groups=episode.groups)
     return *cross_entropy(logits, episode.query_labels), statistics
 
 
-def episode_loss(pipeline: Pipeline, weights: Weights, episode: TrainingEpisode) -> Outcome:
-    """`query_loss` under the training augmentation."""
+def episode_loss(
+    pipeline: Pipeline, weights: Weights, frames: Array, episode: TrainingEpisode
+) -> Outcome:
+    """`query_loss` under the training augmentation. The support set's frames come first."""
     support_key, query_key, key = jax.random.split(jax.random.wrap_key_data(episode.key), 3)
-    episode = episode._replace(
-        support=augment(TRAINING, episode.support, pipeline.image_size, support_key),
-        queries=augment(TRAINING, episode.queries, pipeline.image_size, query_key),
-    )
-    return query_loss(pipeline, weights, episode, key)
+    count, size = len(episode.targets), pipeline.image_size
+    support = augment(TRAINING, frames[:count], size, support_key)
+    queries = augment(TRAINING, frames[count:], size, query_key)
+    return query_loss(pipeline, weights, support, queries, episode, key)
 
 
-def head_loss(head: Head, weights: Weights, example: tuple[Evidence, Array]) -> Outcome:
+def head_loss(head: Head, weights: Weights, _: None, example: tuple[Evidence, Array]) -> Outcome:
     """Of a head on stored branch scores."""
     evidence, labels = example
     logits = steps.decide(head, weights["head"], evidence)

@@ -1,5 +1,6 @@
 """The stages that read images: both pre-trainings and meta transfer-learning."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,7 +11,13 @@ import numpy as np
 from sbmtl_jax.config import STAGES, TrainConfig
 from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
 from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, make_task, predict_episodes
+from sbmtl_jax.evaluation.episodes import (
+    Variant,
+    in_pixel_order,
+    make_task,
+    predict_episodes,
+    used_images,
+)
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.baselines.protonet import protonet
 from sbmtl_jax.method.paper.recipes import feature_gnn
@@ -19,7 +26,7 @@ from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.runner import Runner, episode_bytes, episode_key
 from sbmtl_jax.training import losses
-from sbmtl_jax.training.loop import Stage
+from sbmtl_jax.training.trainer import Stage
 from sbmtl_jax.types import Weights
 
 # Above this many shots, the paper's meta-training fine-tunes for 5 epochs.
@@ -52,9 +59,10 @@ class Training:
         sampler = EpisodeSampler(frames.data, config.episode, config.seed)
         grouping = config.grouping if pipeline.head.takes_groups else "single"
 
+        used = used_images(sampler, config.validation_episodes)
+
         def validate(weights: Weights) -> float:
-            precision = devices.resolve_precision(config.precision)
-            runner = Runner(Model(pipeline, weights, {}), frames, precision)
+            runner = Runner(Model(pipeline, weights, {}), frames, used)
             variant = Variant(pipeline, weights.get("head", {}), sampler, grouping)
             indices, at_once = range(config.validation_episodes), config.episodes_at_once
             right = [
@@ -79,7 +87,7 @@ def supervised_stage(run: Training, weights: Weights) -> Stage:
     def draw(index: int) -> tuple:
         places = (divmod(i, len(data)) for i in range(index * batch, (index + 1) * batch))
         images = [shuffle(epoch)[position] for epoch, position in places]
-        return run.frames.load(images), data.labels[images], episode_key(seed, index)
+        return np.array(images), (data.labels[images], episode_key(seed, index))
 
     shape = (sum(encoder.view_sizes), len(data.classes))
     classifier = {"kernel": np.zeros(shape, np.float32), "bias": np.zeros(shape[1], np.float32)}
@@ -93,6 +101,7 @@ def supervised_stage(run: Training, weights: Weights) -> Stage:
         functools.partial(losses.supervised_loss, encoder, size),
         run.validator(prototypes),
         _GRADIENT_MEMORY * episode_bytes(prototypes, 0, batch),
+        run.frames,
     )
 
 
@@ -120,14 +129,14 @@ def _on_episodes(
     config, seed = run.config, run.seed(name)
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
 
-    def draw(index: int) -> losses.TrainingEpisode:
+    def draw(index: int) -> tuple:
         episode = sampler(index)
-        task = make_task(episode, seed, index)
-        arrays = (
-            *(run.frames.load(task.support), task.targets, run.frames.load(task.queries)),
-            *(episode.query_labels, query_groups(episode, config.grouping, seed, index), task.key),
+        task, groups = (
+            make_task(episode, seed, index),
+            query_groups(episode, config.grouping, seed, index),
         )
-        return losses.TrainingEpisode._make(arrays)
+        rest = losses.TrainingEpisode._make((task.targets, episode.query_labels, groups, task.key))
+        return np.concatenate([task.support, task.queries]), rest
 
     encoders = [f"encoders/{e.name}/params" for e in pipeline.encoders if not e.frozen]
     ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
@@ -140,10 +149,16 @@ def _on_episodes(
         functools.partial(losses.episode_loss, pipeline),
         run.validator(pipeline),
         _GRADIENT_MEMORY * episode_bytes(pipeline, ways * shots, ways * queries),
+        run.frames,
     )
 
 
 def fresh_weights(pipeline: Pipeline, ways: int, seed: int, encoders: dict) -> Weights:
-    """`init_weights`, compiled as one program and returned on the host."""
-    init = devices.compiled(init_weights, (pipeline, ways), "float32")
-    return jax.device_get(init(jax.random.key(seed, impl="rbg"), encoders))
+    """`init_weights`, always on a CPU: these keys compile fast, but draw otherwise elsewhere."""
+    host = None
+    with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave it out.
+        host = jax.local_devices(backend="cpu")[0]
+    with jax.default_device(host):
+        init = functools.partial(init_weights, pipeline, ways)
+        compiled = devices.Compiled(init, platform=host and "cpu")
+        return jax.device_get(compiled(jax.random.key(seed, impl="rbg"), encoders))

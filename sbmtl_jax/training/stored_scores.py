@@ -1,13 +1,16 @@
 """The `head` stage: adapt to each episode once, store the branch scores, and train on those."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
 
 from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
+from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.evaluation.episodes import make_task
 from sbmtl_jax.files import fingerprint
 from sbmtl_jax.method import edits
@@ -18,11 +21,10 @@ from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import code, devices
 from sbmtl_jax.runtime.cache import disk_cache
 from sbmtl_jax.runtime.descriptions import model_fingerprint
-from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes
-from sbmtl_jax.threads import map_ahead
+from sbmtl_jax.runtime.runner import Runner, Task, episode_bytes, head_bytes
 from sbmtl_jax.training import losses, varied
-from sbmtl_jax.training.loop import Stage
 from sbmtl_jax.training.stages import Training
+from sbmtl_jax.training.trainer import Stage
 from sbmtl_jax.types import Evidence, Graph, Scores, Weights
 
 Example = tuple[Evidence, np.ndarray]
@@ -34,9 +36,18 @@ def head_stage(run: Training, weights: Weights) -> Stage:
     model = Model(pipeline, weights, {})
     draw = (_fixed_examples if pipeline.head.fixed_ways else _varied_examples)(run, model)
     loss = functools.partial(losses.head_loss, pipeline.head)
-    size = episode_bytes(pipeline, config.episode.ways * config.episode.shots, 0)
+    size = head_bytes(config.episode.ways * config.episode.shots)
     validate = run.validator(pipeline)
-    return Stage("head", config.head_steps, weights, ("head",), draw, loss, validate, size)
+    return Stage(
+        "head",
+        config.head_steps,
+        weights,
+        ("head",),
+        lambda i: (None, draw(i)),
+        loss,
+        validate,
+        size,
+    )
 
 
 def _fixed_examples(run: Training, model: Model) -> Callable[[int], Example]:
@@ -85,49 +96,67 @@ def _varied_examples(run: Training, model: Model) -> Callable[[int], Example]:
 
 def stored_scores(run: Training, model: Model, tasks: list[Task]) -> list[dict[str, Scores]]:
     """Returns each task's branch scores. Runs that share a branch share them, through the cache."""
-    precision = devices.resolve_precision(run.config.precision)
     by_branch = {
-        branch.name: _branch_scores(run, model, branch, tasks, precision)
-        for branch in model.pipeline.branches
+        branch.name: _branch_scores(run, model, branch, tasks) for branch in model.pipeline.branches
     }
     return [{name: scores[i] for name, scores in by_branch.items()} for i in range(len(tasks))]
 
 
-def _branch_scores(
-    run: Training, model: Model, branch: Branch, tasks: list[Task], precision: str
-) -> list[Scores]:
+def _branch_scores(run: Training, model: Model, branch: Branch, tasks: list[Task]) -> list[Scores]:
     pipeline = dataclasses.replace(model.pipeline, branches=(branch,), head=SoftmaxSum())
     weights = {
         "encoders": {e.name: model.weights["encoders"][e.name] for e in branch.encoders},
         "branches": {branch.name: model.weights.get("branches", {}).get(branch.name, {})},
     }
     alone = Model(pipeline, weights, {})
-    runner = Runner(alone, run.frames, precision)
     versions = (code.of_built_in_parts(), code.of_model(alone, run.config.episode))
-    prefix = fingerprint(model_fingerprint(alone), versions, precision, jax.default_backend())
+    prefix = fingerprint(
+        model_fingerprint(alone), versions, pipeline.precision, jax.default_backend()
+    )
     cache = disk_cache()
 
-    def one(task: Task) -> Scores:
+    def key(task: Task) -> str:
         pixels = [run.frames.digests[i].hex() for i in (*task.support, *task.queries)]
-        key = fingerprint(prefix, pixels, task.targets, task.key)
-        if (row := cache.get(key)) is None:
-            batch = [task] * jax.local_device_count()
-            embedded = runner.embed(batch)
-            evidence = runner.score(pipeline, runner.adapt(batch, embedded), embedded.queries)
-            scores = jax.tree.map(lambda x: np.asarray(x)[0], evidence.scores[branch.name])
-            row = {"support": scores.support, "queries": scores.queries}
-            row |= scores.graph._asdict() if scores.graph else {}
-            cache.put(key, row)
-        support, queries = row.pop("support"), row.pop("queries")
-        return Scores._make(
-            (support, queries, Graph._make(row[f] for f in Graph._fields) if row else None)
-        )
+        return fingerprint(prefix, pixels, task.targets, task.key)
 
-    runner.embed_all(sorted({int(i) for task in tasks for i in (*task.support, *task.queries)}))
-    size = episode_bytes(pipeline, max(len(task.support) for task in tasks), len(tasks[0].queries))
-    stored = []
-    with progress(f"storing the scores of {branch.name}", len(tasks)) as advance:
-        for scores in map_ahead(one, tasks, devices.streams(size)):
-            stored.append(scores)
+    entries = [cache.get(key(task)) for task in tasks]
+    # What any process lacks, all compute together.
+    missing = np.flatnonzero(
+        devices.gather(np.array([x is None for x in entries])).any(axis=0)
+    ).tolist()
+    with progress(f"storing the scores of {branch.name}", len(missing)) as advance:
+        for index, scores in _compute(alone, run.frames, {i: tasks[i] for i in missing}):
+            entry: dict = {"support": scores.support, "queries": scores.queries}
+            entries[index] = entry = entry | (scores.graph._asdict() if scores.graph else {})
+            cache.put(key(tasks[index]), entry)
             advance(1)
-    return stored
+    return [_as_scores(entry) for entry in entries if entry]
+
+
+def _as_scores(entry: dict) -> Scores:
+    graph = Graph(*(entry[name] for name in Graph._fields)) if "covariance" in entry else None
+    return Scores(entry["support"], entry["queries"], graph)
+
+
+def _compute(model: Model, frames: Frames, tasks: dict[int, Task]) -> Iterator[tuple[int, Scores]]:
+    """The one branch's scores, with tasks of one shape dealt among all the devices."""
+    if not tasks:
+        return
+    used = sorted({int(i) for task in tasks.values() for i in (*task.support, *task.queries)})
+    runner, by_shape = Runner(model, frames, used), collections.defaultdict(list)
+    for index, task in tasks.items():
+        by_shape[len(task.support), len(task.queries)].append(index)
+
+    def score(indices: list[int]) -> Scores:
+        batch = [tasks[index] for index in indices]
+        embedded = runner.embed(batch)
+        evidence = runner.score(model.pipeline, runner.adapt(batch, embedded), embedded.queries)
+        (scores,) = evidence.scores.values()
+        return scores
+
+    for shape, indices in by_shape.items():
+        size = episode_bytes(model.pipeline, *shape)
+        at_once, streams = devices.episodes_at_once(size), devices.streams(size)
+        for round_, scores in devices.in_rounds(score, indices, at_once, streams):
+            for position, index in enumerate(round_):
+                yield index, jax.tree.map(operator.itemgetter(position), scores)

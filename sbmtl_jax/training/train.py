@@ -11,7 +11,7 @@ import numpy as np
 from sbmtl_jax import files
 from sbmtl_jax.config import STAGES, TrainConfig, flat_settings
 from sbmtl_jax.data.episodes import EpisodeSampler, data_fingerprint, keep_classes
-from sbmtl_jax.data.frames import Frames, refuse_idle_window
+from sbmtl_jax.data.frames import Frames, refuse_idle_window, spare_memory
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.files import fingerprint
@@ -23,7 +23,7 @@ from sbmtl_jax.method.paper.inner_loop import InnerLoop
 from sbmtl_jax.method.paper.recipes import sbmtl
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.resnet import ResNet
-from sbmtl_jax.runtime import code, devices, model_file
+from sbmtl_jax.runtime import cluster, code, devices, model_file
 from sbmtl_jax.runtime.descriptions import as_it_runs, weights_fingerprint
 from sbmtl_jax.runtime.encoders import load_encoders, read_pretrained
 from sbmtl_jax.training import settings, stages
@@ -66,6 +66,7 @@ def train(
     start = model if isinstance(model, Model) else None
     pipeline = model.pipeline if isinstance(model, Model) else model or make_pipeline(config)
     pipeline = edits.with_image_size(pipeline, config.image_size)
+    config = dataclasses.replace(config, precision=devices.resolve_precision(config.precision, out))
     wanted = _check_stages(config, pipeline, start)
     files.check_run_folder(out, {"command": "train"})
     names = _with_earlier_stages(wanted, out)
@@ -93,17 +94,21 @@ def train(
         pretrained = {name: x.variables for name, x in read.items()}
         identity["pretrained"] = {name: x.checksum for name, x in read.items()}
         weights = stages.fresh_weights(pipeline, config.episode.ways, config.seed, pretrained)
-    frames = Frames(data, pipeline.frame_size)
+    frames = Frames(data, pipeline.frame_size, spare_memory())
     refuse_idle_window(data, frames)
     if validation:
         validation = dataclasses.replace(validation, levels=frames.data.levels)
     run = stages.Training(
-        config, pipeline, frames, Frames(validation, pipeline.frame_size) if validation else None
+        config,
+        edits.with_precision(pipeline, config.precision),
+        frames,
+        Frames(validation, pipeline.frame_size, spare_memory() // 2) if validation else None,
     )
     identity |= dataclasses.asdict(frames.data.levels)
     identity["code"] = code.of_model(Model(pipeline, weights, {}), config.episode)
     identity["pixels"] = fingerprint([digest.hex() for digest in frames.digests.values()])
 
+    cluster.require_one_job(identity)
     with files.run_folder(out, identity, devices.is_first_process()), devices.one_blas_thread():
         if devices.is_first_process():
             files.write_json(out / "stages.json", names)

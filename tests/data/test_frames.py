@@ -13,7 +13,7 @@ NOISE = np.random.default_rng(0).random((16, 16))
 def checked(images, **levels):
     names = [str(i) for i in range(len(images))]
     data = ImageSet(images, np.zeros(len(images), int), ("a",), names, levels=Levels(**levels))
-    frames = Frames(data, 16)
+    frames = Frames(data, 16, keep_bytes=0)
     return frames
 
 

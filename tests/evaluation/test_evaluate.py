@@ -42,7 +42,7 @@ def logits_by_image(folder, model, change, grouping="single"):
         [
             logits[np.argsort(in_pixel_order(variant.sampler(index), frames).queries)]
             for index, (logits,) in predict_episodes(
-                Runner(model, frames, "float32"), [variant], range(3), seed=0
+                Runner(model, frames, range(len(data))), [variant], range(3), seed=0
             )
         ]
     )

@@ -22,7 +22,7 @@ TARGETS = np.eye(3)[LABELS]
 
 def episode(seed=0):
     support, queries = tiny.images(LABELS, seed), tiny.images(QUERY_LABELS, seed + 100)
-    return TrainingEpisode(1.0 * support, TARGETS, 1.0 * queries, QUERY_LABELS, None, None)
+    return 1.0 * support, TARGETS, 1.0 * queries
 
 
 def predict(pipeline, weights, support, targets, queries):
@@ -41,7 +41,10 @@ def exact():
 
 @functools.partial(jax.jit, static_argnums=0)
 def meta_gradient(pipeline, weights):
-    return jax.value_and_grad(lambda w: query_loss(pipeline, w, episode(), KEY)[0])(weights)
+    rest = TrainingEpisode(TARGETS, QUERY_LABELS, None, None)
+    return jax.value_and_grad(lambda w: query_loss(pipeline, w, *episode()[::2], rest, KEY)[0])(
+        weights
+    )
 
 
 def test_vmap_equals_a_loop_over_episodes(exact):

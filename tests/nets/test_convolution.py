@@ -44,7 +44,11 @@ def test_winograd_equals_lax_conv_in_value_and_gradient(images, height, width, c
 def test_each_episode_may_have_a_kernel_of_its_own(stride):
     x, kernels = normal(0, 2, 8, 7, 7, 512), normal(1, 2, 3, 3, 512, 512)
     assert winograd.pays(x.shape[1:])
-    ours = jax.vmap(lambda x, kernel: layers.convolve(x, kernel, stride=stride, adapted=True))
+    ours = jax.vmap(
+        lambda x, kernel: layers.convolve(
+            x, kernel, stride=stride, adapted=True, precision="float32"
+        )
+    )
 
     def one_by_one(x, kernels):
         return jax.numpy.stack([reference(*pair, stride) for pair in zip(x, kernels, strict=True)])
@@ -54,7 +58,7 @@ def test_each_episode_may_have_a_kernel_of_its_own(stride):
 
 def test_the_form_is_chosen_when_the_program_is_lowered():
     x, kernel = normal(0, 64, 28, 28, 64), normal(1, 3, 3, 64, 64)
-    traced = layers.convolve.trace(x, kernel, stride=1, adapted=False)
+    traced = layers.convolve.trace(x, kernel, stride=1, adapted=False, precision="float32")
     cpu, cuda = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda"))
     assert "stablehlo.convolution" not in cpu
     assert "stablehlo.convolution" in cuda and "stablehlo.while" not in cuda

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from sbmtl_jax.data.frames import digest
+from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.runtime.cache import DiskCache, Embedder
 from tests import tiny
@@ -28,7 +29,8 @@ def embed(model, frames=FRAMES, precision="float32"):
         loaded.extend(positions)
         return frames[positions]
 
-    return Embedder(model, precision)(list(map(digest, frames)), load), len(loaded)
+    model = model._replace(pipeline=edits.with_precision(model.pipeline, precision))
+    return Embedder(model)(list(map(digest, frames)), load), len(loaded)
 
 
 def test_cached_equals_uncached():

@@ -24,7 +24,7 @@ from sbmtl_jax.data.images.loading import ImageSource, load_image, read_image
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.tfds.records import damaged, require_array_record
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.files import exclusively, fingerprint
+from sbmtl_jax.files import check_local, exclusively, fingerprint
 from sbmtl_jax.threads import DECODERS, map_ahead
 
 log = logging.getLogger(__name__)
@@ -146,6 +146,7 @@ def _with_one_window(splits: Mapping[str, ImageSet]) -> tuple[dict[str, ImageSet
 
 
 def _check_out(out: Path) -> None:
+    check_local(out)
     if str(out) == "-" or (out.exists() and not out.is_dir()):
         raise InputError(f"--out={out} is a file; give a folder.")
     used = out.exists() and any(not path.name.startswith(".") for path in out.iterdir())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from sbmtl_jax.method.algebra import full_precision
 from sbmtl_jax.method.edits import on_final_features
 from sbmtl_jax.method.parts import Branch, hide_absent_classes
 from sbmtl_jax.method.pipeline import Pipeline
@@ -37,6 +38,7 @@ class Logistic(Branch):
     penalty: float = 1.0
     independent = True
 
+    @full_precision
     def adapt(self, weights: Weights, support: Support, key: Array) -> Linear:
         x, targets = self.length * self.unit_finals(support.embedding), support.targets
         shots = targets.sum(axis=0)
@@ -58,6 +60,7 @@ class Logistic(Branch):
         bias = self.length * bias - mean @ kernel
         return Linear(kernel, bias, x @ kernel + bias)
 
+    @full_precision
     def score(self, state: Linear, queries: Embedding, query_mask: Array) -> Scores:
         logits = self.length * self.unit_finals(queries) @ state.kernel + state.bias
         return Scores(state.scores, logits)

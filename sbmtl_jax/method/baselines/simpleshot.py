@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from sbmtl_jax.method.algebra import full_precision
 from sbmtl_jax.method.edits import on_final_features
 from sbmtl_jax.method.parts import Branch, class_means
 from sbmtl_jax.method.pipeline import Pipeline
@@ -29,11 +30,13 @@ class SimpleShot(Branch):
     sharpness: float = 10.0
     independent = True
 
+    @full_precision
     def adapt(self, weights: Weights, support: Support, key: Array) -> Means:
         features = self.unit_finals(support.embedding)
         means = class_means(support.targets, features)
         return Means(means, self._logits(features, means))
 
+    @full_precision
     def score(self, state: Means, queries: Embedding, query_mask: Array) -> Scores:
         return Scores(state.scores, self._logits(self.unit_finals(queries), state.means))
 

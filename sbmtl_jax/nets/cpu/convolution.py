@@ -10,24 +10,34 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sbmtl_jax.nets.cpu import winograd
-from sbmtl_jax.nets.cpu.multilinear import with_pullbacks
+from sbmtl_jax.nets.cpu.products import matmul
+from sbmtl_jax.nets.multilinear import with_pullbacks
+from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.nets.windows import taps, windows, xla_conv
 
 # XLA's convolution of maps this small is up to 100 times slower than a matrix product.
 _SMALL_MAP = 4
 # The numbers in a chunk's largest array: what stays in the cache.
 _CHUNK = 2**20
+# With fewer channels, gathering the patches costs more than bfloat16 saves.
+_DEEP_MAP = 32
+_COSTS = {FULL: 1.0, MIXED: 0.5}  # Of a multiplication.
 _keep = lax.optimization_barrier
 
 
-def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool) -> Array:
+def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool, precision: str) -> Array:
+    """Only the matrix form gains from bfloat16, so the others stay in float32 where they win."""
     if len(kernel) == 1:
-        return matrix_conv(x, kernel, stride)
-    if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape):
+        return matrix_conv(x, kernel, stride, precision)
+    # An adapted kernel's gradient must transpose its patches, which undoes what bfloat16 saves.
+    cost = _COSTS[FULL if adapted else precision]
+    if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape, cost):
         return winograd_conv(x, kernel)
-    form = matrix_conv if adapted or x.shape[1] <= _SMALL_MAP else direct_conv
+    deep = precision == MIXED and x.shape[-1] >= _DEEP_MAP
+    form = matrix_conv if adapted or deep or x.shape[1] <= _SMALL_MAP else direct_conv
     patch_numbers = math.prod(x.shape[1:]) * len(kernel) ** 2 // stride**2
-    return in_chunks(functools.partial(form, stride=stride), x, kernel, patch_numbers)
+    one_chunk = functools.partial(form, stride=stride, precision=precision)
+    return in_chunks(one_chunk, x, kernel, patch_numbers)
 
 
 def convolve_depthwise(x: Array, kernel: Array) -> Array:
@@ -54,34 +64,38 @@ def in_chunks(function: Callable, images: Array, kernel: Array, numbers: int) ->
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], outputs)
 
 
-def direct_conv(x: Array, kernel: Array, stride: int) -> Array:
+def direct_conv(x: Array, kernel: Array, stride: int, precision: str = FULL) -> Array:
     """XLA's own convolution, with matrix products as its gradients: several times faster."""
     image, shape = jax.ShapeDtypeStruct(x.shape, x.dtype), kernel.shape
 
     def to_images(cotangent: Array, kernel: Array) -> Array:
-        return jax.linear_transpose(lambda x: matrix_conv(x, kernel, stride), image)(cotangent)[0]
+        conv = functools.partial(matrix_conv, kernel=kernel, stride=stride, precision=precision)
+        return jax.linear_transpose(conv, image)(cotangent)[0]
 
     def to_kernel(cotangent: Array, x: Array) -> Array:
         patches = _keep(jnp.moveaxis(x, -1, 0))
         for axis in (-1, -2):
             patches = _keep(jnp.stack(windows(patches, shape[0], stride, axis)))
         rows = cotangent.reshape(-1, shape[-1])
-        return (patches.reshape(-1, len(rows)) @ rows).reshape(shape)
+        return matmul(patches.reshape(-1, len(rows)), rows, precision=precision).reshape(shape)
 
     forward = functools.partial(xla_conv, stride=stride)
     return with_pullbacks(forward, to_images, to_kernel)(x, kernel)
 
 
-def matrix_conv(x: Array, kernel: Array, stride: int) -> Array:
+def matrix_conv(x: Array, kernel: Array, stride: int, precision: str = FULL) -> Array:
     """Patches times a matrix, whose gradient stays fast inside `lax.scan`."""
     patches = jnp.concatenate(taps(x, len(kernel), stride), axis=-1)
     depth, features = patches.shape[-1], kernel.shape[-1]
-    product = _product(patches.reshape(-1, depth), kernel.reshape(depth, features))
+    product = matmul(
+        patches.reshape(-1, depth), kernel.reshape(depth, features), precision=precision
+    )
     return product.reshape(*patches.shape[:-1], features)
 
 
 def winograd_conv(x: Array, kernel: Array) -> Array:
-    """3 × 3 at stride 1, with a quarter of the multiplications."""
+    """3 × 3 at stride 1, with a quarter of the multiplications. It needs float32."""
+    exact = functools.partial(matmul, precision=FULL)
 
     def conv(multiply: Callable, x: Array, kernel: Array) -> Array:
         tiles = winograd.transform_tiles(x)
@@ -91,7 +105,7 @@ def winograd_conv(x: Array, kernel: Array) -> Array:
 
     @jax.checkpoint
     def one_row(tiles: Array, kernel: Array) -> Array:
-        return _product(tiles, _keep(winograd.transform_kernel(kernel, 0)))
+        return exact(tiles, _keep(winograd.transform_kernel(kernel, 0)))
 
     def row_by_row(tiles: Array, kernel: Array) -> Array:
         return jnp.stack(list(map(one_row, jnp.unstack(tiles), map(_keep, jnp.unstack(kernel)))))
@@ -100,19 +114,4 @@ def winograd_conv(x: Array, kernel: Array) -> Array:
     if kernel.size > _CHUNK:  # Transformed whole, it would not stay in the cache.
         return conv(row_by_row, x, half)
     whole = _keep(winograd.transform_kernel(_keep(half), 1))
-    return in_chunks(functools.partial(conv, _product), x, whole, 3 * math.prod(x.shape[1:]))
-
-
-def _to_patches(cotangent: Array, kernel: Array) -> Array:
-    if 4 * cotangent.size > kernel.size:
-        return cotangent @ kernel.mT
-    # The barriers make XLA transpose the cotangent, where the kernel is far larger.
-    return _keep(kernel @ _keep(cotangent.mT)).mT
-
-
-def _to_kernel(cotangent: Array, patches: Array) -> Array:
-    # JAX's own rule gives it transposed, which makes Adam's pass over it four times slower.
-    return patches.mT @ cotangent
-
-
-_product = with_pullbacks(jnp.matmul, _to_patches, _to_kernel)
+    return in_chunks(functools.partial(conv, exact), x, whole, 3 * math.prod(x.shape[1:]))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sbmtl_jax.nets.cpu.convolution import direct_conv, in_chunks
-from sbmtl_jax.nets.cpu.multilinear import with_pullbacks
+from sbmtl_jax.nets.multilinear import with_pullbacks
 from sbmtl_jax.nets.windows import max_pool
 
 
@@ -30,11 +30,13 @@ def shift_and_scale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
     return (x - centre[..., None, :]) * _repeat_rows(gain, rows) + _repeat_rows(shift, rows)
 
 
-def convolve_and_pool(images: Array, kernel: Array) -> tuple[Array, Array, Array]:
+def convolve_and_pool(
+    images: Array, kernel: Array, *, precision: str
+) -> tuple[Array, Array, Array]:
     """A few images at a time, so that the largest map of the network is never stored."""
 
     def one_chunk(images: Array, kernel: Array) -> tuple[Array, Array, Array]:
-        x = direct_conv(images, kernel, 2)
+        x = direct_conv(images, kernel, 2, precision)
         rows = x.reshape(len(x), -1, x.shape[-1])
         means, squares = (sum_rows(y) / rows.shape[1] for y in (rows, jnp.square(rows)))
         return max_pool(x), means, squares

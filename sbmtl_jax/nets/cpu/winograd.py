@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sbmtl_jax.nets.cpu.multilinear import with_pullbacks
+from sbmtl_jax.nets.multilinear import with_pullbacks
 
 TILE = 4
 # With infinity. These round a few times less than the usual 0, ±1 and ±2.
@@ -25,12 +25,15 @@ def _powers(count: int) -> np.ndarray:
 _KERNEL, _INPUT, _OUTPUT = _powers(3), np.linalg.inv(_powers(TILE + 2)).T, _powers(TILE).T
 
 
-def pays(shape: tuple[int, ...]) -> bool:
-    """Whether, for maps of this shape, the products saved outweigh the transforms."""
+def pays(shape: tuple[int, ...], direct_cost: float = 1.0) -> bool:
+    """Whether, for maps of this shape, the products saved outweigh the transforms.
+
+    `direct_cost` is that of a multiplication in the other form, over one in this.
+    """
     count, height, width, channels = shape
     products = 36 * math.ceil(height / TILE) * math.ceil(width / TILE)
     # As measured, in products: a tile's transforms, and the kernel's.
-    return count * (9 * height * width - products * (1 + 48 / channels)) > 800
+    return count * (direct_cost * 9 * height * width - products * (1 + 48 / channels)) > 800
 
 
 def transform_kernel(kernel: Array, axis: int) -> Array:
