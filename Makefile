@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint accelerators
 
 demo: $(VENV)/.installed
 	$(BIN)/sbmtl evaluate --data=digits --model=fast --episodes=100 --out=runs/demo
@@ -11,6 +11,13 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist=loadfile
+
+# Compiles the real programs for an H100 and a T4, with no GPU. It downloads about 200 MB.
+accelerators: $(VENV)/.dev
+	jax=$$($(BIN)/python -c 'import jax; print(jax.__version__)'); \
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/cuda \
+		jax-cuda12-pjrt==$$jax jax-cuda12-plugin==$$jax nvidia-cuda-nvcc-cu12
+	SBMTL_CUDA_WHEELS=$(abspath $(VENV))/cuda $(BIN)/pytest -q -n 2 tests/accelerators
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,9 @@
-"""Times sbmtl against PyTorch on whatever device is here. It needs no network and no data.
+"""Times sbmtl against the fastest of PyTorch and ONNX Runtime. It needs no network or data.
 
 python experiments/benchmark.py
 
-Each side of each row runs in a process of its own, with an empty compilation cache.
+Each side of each row runs in a process of its own, with an empty compilation cache and the same
+allocator.
 """
 
 import json
@@ -22,10 +23,12 @@ BATCH_SIZES = flags.DEFINE_list("batch_sizes", [], "Also time the first row at t
 COMPILE = flags.DEFINE_boolean("torch_compile", True, "Also try torch.compile, where a row has it.")
 SECONDS = flags.DEFINE_integer("seconds", 0, "Stop after this long, with the rows done so far.")
 HERE = Path(__file__).resolve().parent
+# What `sbmtl train` and `evaluate` ask of glibc for themselves.
+ALLOCATOR = {"MALLOC_ARENA_MAX": 1, "MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 10**11}
 HEADER = [
     "row",
     "sbmtl, s",
-    "tuned, s",
+    "fastest rival, s",
     "ratio",
     "other ratios",
     "share of peak",
@@ -37,14 +40,15 @@ HEADER = [
 def measure(side: str, scratch: Path, *arguments: str) -> dict:
     with tempfile.TemporaryDirectory() as cache:
         command = ("-m", f"performance.{side}", scratch, *arguments)
-        output, _, peak = run_process(*command, SBMTL_CACHE=cache, PYTHONPATH=HERE)
+        output, _, peak = run_process(*command, SBMTL_CACHE=cache, PYTHONPATH=HERE, **ALLOCATOR)
     return {"peak_gb": peak, **json.loads(output.splitlines()[-1])}
 
 
-def measure_row(name: str, scratch: Path) -> dict:
+def measure_row(name: str, scratch: Path, device: str) -> dict:
     ours = measure("ours", scratch, name)
     for rival in ROWS[name].rivals:
-        if rival != "compiled" or COMPILE.value:
+        on_a_cpu = "CPU" in device
+        if (rival != "compiled" or COMPILE.value) and not (rival == "vmap" and on_a_cpu):
             theirs = measure("rivals", scratch, name, rival)
             ours.setdefault("rivals", {})[rival] = theirs["seconds"]
             ours.setdefault("flops", theirs["flops"])
@@ -53,11 +57,11 @@ def measure_row(name: str, scratch: Path) -> dict:
 
 def cells(name: str, result: dict, peak_rate: float) -> list:
     seconds, rivals = result["seconds"], result.get("rivals", {})
-    first, *others = rivals.items() or [None]
+    first, *others = sorted(rivals.items(), key=lambda rival: rival[1]) or [None]
     return [
         ROWS[name].title,
         f"{seconds:.3g}",
-        f"{first[1]:.3g}" if first else "",
+        f"{first[1]:.3g} ({first[0]})" if first else "",
         f"**{first[1] / seconds:.2f}**" if first else "",
         ", ".join(f"{time / seconds:.2f} ({rival})" for rival, time in others),
         f"{result['flops'] / seconds / peak_rate:.0%}" if result.get("flops") else "",
@@ -75,7 +79,7 @@ def fill(results: dict, scratch: Path) -> None:
         print(f"{size} at once: {1 / found['seconds']:.3g} episodes a second\n", flush=True)
     print(table(HEADER, []))
     for name in CHOSEN.value:
-        results[name] = measure_row(name, scratch)
+        results[name] = measure_row(name, scratch, results["device"])
         line, _ = table(cells(name, results[name], results["rate"]), []).splitlines()
         print(line, flush=True)
 

@@ -96,12 +96,16 @@ def finish(process, status=0):
     return output, errors
 
 
-def two_processes(*arguments, **environment):
+def start_together(commands, **environment):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", **environment}
-    for process in [start(*arguments, JAX_PROCESS_ID=i, **cluster) for i in "01"]:
+    return [start(*x, JAX_PROCESS_ID=str(i), **cluster) for i, x in enumerate(commands)]
+
+
+def two_processes(*arguments, **environment):
+    for process in start_together([arguments] * 2, **environment):
         finish(process)
 
 

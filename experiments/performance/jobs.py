@@ -16,7 +16,7 @@ class Job:
     shots: int = 5
     augment: bool = False
     repeats: int = 1
-    rivals: tuple[str, ...] = ("tuned",)
+    rivals: tuple[str, ...] = ("float32", "autocast")
     inner_epochs: int | None = None
 
     @property
@@ -25,24 +25,29 @@ class Job:
         return math.ceil((self.inner_epochs or epochs) * copies * WAYS * self.shots / 8)
 
 
-_BOTH, _ALL = ("tuned", "compiled"), ("tuned", "compiled", "plain")
+_PYTORCH = ("float32", "autocast", "compiled")
+_WITH_ONNX = (*_PYTORCH, "onnx", "onnx int8")
 ROWS = {
-    "episode_224": Job("test episode, 224 px", "episode", repeats=2, rivals=_ALL),
-    "episode_84": Job("test episode, 84 px", "episode", 84, repeats=4, rivals=_ALL),
+    "episode_224": Job("test episode, 224 px", "episode", repeats=2, rivals=(*_PYTORCH, "vmap")),
+    "episode_84": Job("test episode, 84 px", "episode", 84, repeats=4, rivals=(*_PYTORCH, "vmap")),
     "shots_20": Job("20 shots, 84 px", "episode", 84, 20, repeats=2),
     "shots_50": Job("50 shots, 84 px", "episode", 84, 50, repeats=2),
     "augmented_20": Job("20 shots, augmented, 84 px", "episode", 84, 20, True, 2),
     "augmented_50": Job(
         "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, 2, inner_epochs=1
     ),
-    "meta": Job("meta-training step, 224 px", "meta", repeats=2, rivals=_BOTH),
-    "episodic": Job("episodic pre-training step, 224 px", "episodic", repeats=2, rivals=_BOTH),
+    "meta": Job("meta-training step, 224 px", "meta", repeats=2, rivals=_PYTORCH),
+    "episodic": Job("episodic pre-training step, 224 px", "episodic", repeats=2, rivals=_PYTORCH),
     "supervised": Job(
-        "supervised step of 16 images, 224 px", "supervised", repeats=16, rivals=_BOTH
+        "supervised step of 16 images, 224 px", "supervised", repeats=16, rivals=_PYTORCH
     ),
-    "resnet": Job("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_BOTH),
-    "vit": Job("DINOv2 features, a JPEG", "vit", rivals=_BOTH),
+    "resnet": Job("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_WITH_ONNX),
+    "vit": Job("DINOv2 features, a JPEG", "vit", rivals=_WITH_ONNX),
+    "siglip": Job("SigLIP 2 features, a JPEG", "siglip", rivals=_WITH_ONNX),
     "fast": Job("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
+    "host": Job("host time, an episode", "host", 84, repeats=4, rivals=()),
+    "host_step": Job("host time, a supervised step", "host_step", 32, repeats=50, rivals=()),
+    "one_image": Job("one image through `base`", "one_image", repeats=16, rivals=()),
     "launch": Job("`sbmtl evaluate` to its first episode", "launch", rivals=()),
     # One inner epoch needs the memory of any number.
     "memory_test": Job("50 shots, augmented, 224 px, 1 epoch", "episode", 224, 50, True, 1, (), 1),

@@ -1,6 +1,7 @@
 """sbmtl's side of one row of benchmark.py. It leaves its weights for PyTorch, and prints JSON."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -9,12 +10,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 from common import run_process
 from performance.jobs import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 
+from sbmtl_jax import FewShotClassifier
 from sbmtl_jax.config import EpisodeConfig, TrainConfig
 from sbmtl_jax.data.augment import PRESETS
 from sbmtl_jax.data.episodes import EpisodeSampler
@@ -28,6 +31,7 @@ from sbmtl_jax.method.encoders import ResNetViews, ViTViews
 from sbmtl_jax.method.paper import recipes
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.resnet import ResNet
+from sbmtl_jax.nets.transformer import ViT
 from sbmtl_jax.runtime import devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.runner import Runner, episode_bytes
@@ -35,9 +39,13 @@ from sbmtl_jax.training import stages
 from sbmtl_jax.training.trainer import Trainer
 
 PRECISION = devices.resolve_precision(os.environ.get("BENCHMARK_PRECISION", "auto"))
+SIGLIP = ViT(
+    768, 12, 12, 3072, 16, 14, class_token=False, layer_scale=False, activation="gelu_pytorch_tanh"
+)
 ENCODERS = {
     "resnet": ResNetViews(name="resnet", net=ResNet((2, 2, 2, 2)), frozen=True),
     "vit": ViTViews(name="vit", frozen=True),
+    "siglip": ViTViews(name="siglip", net=SIGLIP, frozen=True),
 }
 
 
@@ -79,7 +87,7 @@ def predictor(
     return lambda count: predict_episodes(runner, [variant], range(count), 0, at_once), variant
 
 
-def episode(row: Job, scratch: Path, at_once: str | None = None) -> dict:
+def episode(row: Job, scratch: Path, at_once: str | None = None, timed: Callable = timed) -> dict:
     pipeline = recipes.sbmtl(image_size=row.size)
     if row.inner_epochs:
         pipeline = edits.with_loop(pipeline, augmented_epochs=row.inner_epochs)
@@ -93,7 +101,7 @@ def episode(row: Job, scratch: Path, at_once: str | None = None) -> dict:
     return timed(lambda: list(results), count, lambda: list(itertools.islice(results, first)))
 
 
-def training_step(row: Job, scratch: Path) -> dict:
+def training_step(row: Job, scratch: Path, timed: Callable = timed) -> dict:
     episodes = EpisodeConfig(WAYS, row.shots, TRAINING_QUERIES)
     config = TrainConfig(
         episode=episodes, batch_size=BATCH_SIZE, inner_epochs=row.inner_epochs, precision=PRECISION
@@ -146,6 +154,46 @@ def fast(row: Job, scratch: Path) -> dict:
         return ours | {"rivals": {"scikit-learn": timed(regress, row.repeats, None)["seconds"]}}
 
 
+def host_time(work: Callable[[], object], count: int, warm_up: Callable[[], object]) -> dict:
+    """As `timed`, less the time inside compiled programs, and with nothing done ahead."""
+    warm_up()
+    call, inside = devices.Compiled.__call__, []
+
+    def waiting(*arguments: object) -> object:
+        start, outputs = time.perf_counter(), jax.block_until_ready(call(*arguments))
+        inside.append(time.perf_counter() - start)
+        return outputs
+
+    with mock.patch.object(devices.Compiled, "__call__", waiting):
+        return {"seconds": timed(work, count, None)["seconds"] - sum(inside) / count}
+
+
+def host(row: Job, scratch: Path) -> dict:
+    with mock.patch.object(devices, "streams", lambda _: 1):
+        return episode(row, scratch, timed=host_time)
+
+
+def host_step(row: Job, scratch: Path) -> dict:
+    return training_step(dataclasses.replace(row, kind="supervised"), scratch, host_time)
+
+
+def one_image(row: Job, scratch: Path) -> dict:
+    """Its rival is an image's share of a folder."""
+    os.environ["SBMTL_CACHE_GB"] = "0"
+    model = random_model(anyway([ENCODERS["resnet"], ENCODERS["vit"]], fine_tunes=True), scratch)
+    paths = sorted(scratch.glob("photos/*/*"))
+    classifier = FewShotClassifier(model, precision=PRECISION)
+    classifier.fit(paths[::14], [path.parent.name for path in paths[::14]])
+    alone = paths[: row.repeats]
+    ours = timed(
+        lambda: [classifier.predict([x]) for x in alone],
+        len(alone),
+        lambda: classifier.predict(paths[:1]),
+    )
+    share = timed(lambda: classifier.predict(paths[:PHOTOS]), PHOTOS, None)["seconds"]
+    return ours | {"rivals": {"its share of a folder": share}}
+
+
 def launch(row: Job, scratch: Path) -> dict:
     """Its seconds are with a warm compilation cache; a cold one adds the compile time."""
     with jax.default_device(jax.devices("cpu")[0]):
@@ -173,10 +221,9 @@ def launch(row: Job, scratch: Path) -> dict:
 
 def matrix_product() -> dict:
     side = 2048 if devices.on_cpu() else 8192
-    x, product = (
-        jax.numpy.ones((side, side), np.float32),
-        devices.Compiled(jax.numpy.matmul, PRECISION),
-    )
+    x = jax.numpy.ones((side, side), PRECISION)
+    multiply = functools.partial(jax.numpy.matmul, preferred_element_type=np.float32)
+    product = devices.Compiled(multiply, PRECISION)
     best = min(
         timed(lambda: product(x, x).block_until_ready(), 1, None)["seconds"] for _ in range(20)
     )
@@ -188,7 +235,8 @@ def matrix_product() -> dict:
     }
 
 
-KINDS = {"episode": episode, "resnet": features, "vit": features, "fast": fast, "launch": launch}
+KINDS = {f.__name__: f for f in (episode, fast, host, host_step, one_image, launch)}
+KINDS |= dict.fromkeys(ENCODERS, features)
 
 if __name__ == "__main__":
     _, folder, name, *rest = sys.argv

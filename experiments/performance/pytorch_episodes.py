@@ -1,8 +1,9 @@
-"""The paper's episodes in PyTorch: the *tuned* and *plain* baselines, and the training steps."""
+"""The paper's episodes in PyTorch: one at a time or batched, and the training steps."""
 
 import torch
 import torch.nn.functional as F
 from performance.pytorch_networks import leaves, linear, score_gnn, top, trainable_copy, trunk
+from torch.utils._pytree import tree_map
 
 BRANCHES = ("episodic", "supervised")
 
@@ -16,13 +17,15 @@ def last_block(params: dict) -> int:
     return len(params) - 2
 
 
-def fine_tune(weights, name: str, inputs, labels, batches, forward=top):
-    """Returns the adapted last block and classifier. `inputs(batch)` gives that block's input."""
+def starting_point(weights, name: str) -> dict:
     encoder, learned = weights["encoders"][name]["params"], weights["branches"]["episodic"]
     classifier = learned if name == "episodic" else {k: 0 * x for k, x in learned.items()}
-    params = trainable_copy(
-        {"block": encoder[f"block{last_block(encoder)}"], "classifier": classifier}
-    )
+    return {"block": encoder[f"block{last_block(encoder)}"], "classifier": classifier}
+
+
+def fine_tune(weights, name: str, inputs, labels, batches, forward=top):
+    """Returns the adapted last block and classifier. `inputs(batch)` gives that block's input."""
+    params = trainable_copy(starting_point(weights, name))
     optimizer = adam(params, 0.01)
     for batch in batches:
         F.cross_entropy(forward(inputs(batch), params), labels[batch]).backward()
@@ -57,19 +60,36 @@ def tuned_episode(weights, images, labels, batches, views=(), forward=top, trunk
         return score_gnn(scores, labels, weights["head"])
 
 
-def plain_episode(weights, images, labels, batches):
-    """Runs the frozen layers again at each step, and has no GNN."""
-    total = 0
-    for name in BRANCHES:
-        params = weights["encoders"][name]["params"]
+def batched_episodes(weights, images, labels, batches):
+    """`tuned_episode` under `torch.func.vmap`, over the first axis of `images`. It suits a GPU."""
 
-        def frozen(batch, params=params):
-            return trunk(images[batch], params, last_block(params))
+    def loss(params, maps, labels):
+        return F.cross_entropy(top(maps, params), labels)
 
-        adapted = fine_tune(weights, name, frozen, labels, batches)
-        with torch.no_grad():
-            total += top(frozen(slice(None)), adapted).softmax(1)
-    return total[len(labels) :]
+    def adapted(params, maps):
+        first = second = tree_map(torch.zeros_like, params)
+        for step, batch in enumerate(batches, 1):
+            gradient = torch.func.grad(loss)(params, maps[batch], labels[batch])
+            first = tree_map(lambda m, g: m.lerp(g, 0.1), first, gradient)
+            second = tree_map(lambda v, g: v.lerp(g * g, 0.001), second, gradient)
+            rate, scale = 0.01 / (1 - 0.9**step), (1 - 0.999**step) ** -0.5
+
+            def moved(x, m, v, rate=rate, scale=scale):
+                return x - rate * m / (scale * v.sqrt() + 1e-8)
+
+            params = tree_map(moved, params, first, second)
+        return params
+
+    def one(images):
+        scores = {}
+        for name in BRANCHES:
+            params = weights["encoders"][name]["params"]
+            maps = trunk(images, params, last_block(params))
+            scores[name] = top(maps, adapted(starting_point(weights, name), maps))
+        return score_gnn(scores, labels, weights["head"])
+
+    with torch.no_grad():
+        return torch.func.vmap(one)(images)
 
 
 def meta_loss(weights, images, labels, query_labels, batches, forward=top, trunk=trunk):

@@ -78,6 +78,7 @@ def graph_conv(nodes, layer):
         x = F.leaky_relu_(set_norm(linear(x, edges[f"dense{i}"]), edges[f"norm{i}"]))
     scores = linear(x, edges["score"])[..., 0]
     table = nodes.new_full((count, count, nodes.shape[1]), -torch.inf)
+    scores = scores.to(table)
     table = table.index_put((first, second), scores).index_put((second, first), scores)
     messages = torch.einsum("ijg,jgf->igf", table.softmax(1), nodes)
     return linear(torch.cat([nodes, messages], -1), layer["dense"])
@@ -91,8 +92,8 @@ def score_gnn(scores: dict, labels, head):
         columns.append(set_norm(linear(x, head["metric"]), head["metric_norm"])[:, 0])
     gnn, count = head["gnn"], len(labels)
     ways = gnn["output"]["dense"]["kernel"].shape[1]
-    slots = columns[0].new_full((len(columns[0]), ways), 1 / ways)
-    slots[:count] = F.one_hot(labels, ways)
+    known = F.one_hot(labels, ways).to(columns[0])
+    slots = F.pad(known, (0, 0, 0, len(columns[0]) - count), value=1 / ways)
     support, queries = torch.cat([*columns, slots], 1).split([count, len(slots) - count])
     pairs_at_once = 2**13 if support.is_cpu else 2**20
     logits = []

@@ -16,6 +16,7 @@ from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, predict_episodes
 from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate, evaluate_together
+from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.runner import Runner
 from tests import tiny
 
@@ -197,3 +198,18 @@ def test_exact_copies_count_once_and_near_ones_are_reported(folder, anyway_file,
 def test_results_name_no_folder_of_this_machine(plain, tmp_path_factory):
     for name in ("results.json", "report.html", "run.json"):
         assert str(tmp_path_factory.getbasetemp()).encode() not in (plain / name).read_bytes()
+
+
+@pytest.mark.parametrize("model", [tiny.paper_model, tiny.anyway_model])
+def test_each_image_is_decoded_once_whether_or_not_the_set_fits_on_the_device(
+    folder, model, tmp_path, monkeypatch
+):
+    reads, read = [], Frames._read
+    monkeypatch.setattr(Frames, "_read", lambda *x: reads.append(x[1]) or read(*x))
+    evaluate(CONFIG, open_images(folder), model(), tmp_path / "resident")
+    monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
+    evaluate(CONFIG, open_images(folder), model(), tmp_path / "sent")
+    assert sorted(reads) == sorted([*range(72)] * 2)
+    np.testing.assert_allclose(
+        answers(tmp_path / "sent"), answers(tmp_path / "resident"), atol=5e-3
+    )

@@ -96,6 +96,12 @@ def test_an_episode_and_its_meta_gradient_agree_with_pytorch(exact):
     logits = jax.jit(functools.partial(predict, pipeline))(weights, support, TARGETS, queries)
     assert_close(logits, expected, 1e-5)
 
+    frozen = networks.to_torch(weights)
+    batched = pytorch_episodes.batched_episodes(
+        frozen, images.expand(2, *images.shape), labels, batches
+    )
+    assert_close(batched[1].numpy(), expected, 1e-5)
+
     pytorch_episodes.meta_loss(
         theirs, images, labels, torch.tensor(QUERY_LABELS), batches
     ).backward()

@@ -12,8 +12,10 @@ from sbmtl_jax.cli.main import main
 from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.errors import Diverged
+from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.model_file import load_model
 from sbmtl_jax.training.train import train
+from sbmtl_jax.training.trainer import Trainer
 from tests import tiny
 
 # SGD inside, so that different orders of summation stay within rounding. Three episodes a step
@@ -186,3 +188,30 @@ def test_a_setting_that_would_do_nothing_is_refused(hub, folder, tmp_path, capsy
 def test_a_model_records_only_the_settings_that_made_it(unbroken):
     training = load_model(unbroken).training
     assert training["meta_steps"] == 12 and not {"head_steps", "batch_size"} & set(training)
+
+
+def test_neither_the_steps_in_a_dispatch_nor_where_the_images_lie_change_the_weights(
+    folder, tmp_path, monkeypatch
+):
+    config, data = supervised(supervised_steps=7, episodes_per_step=2), open_images(folder)
+    dispatches, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda *x: dispatches.append(x[1].count[0]) or run(*x))
+    config = dataclasses.replace(config, validations=1, precision="float32")
+    together = train(config, data, tmp_path / "together")
+    assert dispatches == [7]
+    monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
+    apart = train(dataclasses.replace(config, checkpoint_seconds=0), data, tmp_path / "apart")
+    assert dispatches == [7] + [1] * 7
+    tiny.assert_close(apart.weights, together.weights, 1e-3)
+
+
+def test_devices_and_processes_share_the_head_stage(folder, anyway_file, tmp_path):
+    flags = ["train", f"--model={anyway_file}", f"--data={folder}", "--ways=3", "--queries=2"]
+    flags += ["--head_episodes=5", "--head_steps=3", "--episodes_per_step=4", "--precision=float32"]
+    flags += ["--validation_episodes=0", "--learning_rate=0"]
+    tiny.two_processes(
+        *flags, f"--out={tmp_path / 'many'}", JAX_NUM_CPU_DEVICES="2", SBMTL_CACHE_GB="0"
+    )
+    assert main([*flags, f"--out={tmp_path / 'one'}"]) == 0
+    many, one = (files.read_lines(tmp_path / name / "metrics.jsonl") for name in ("many", "one"))
+    assert many[0]["loss"] == pytest.approx(one[0]["loss"], rel=0.01)
