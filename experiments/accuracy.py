@@ -81,7 +81,10 @@ def measure(models: dict, data: ImageSet, tokens: np.ndarray, shots: int, out: P
         return [
             Evaluation(
                 EvaluateConfig(
-                    episode=episode, episodes=count, transductive=mode == "transductive"
+                    episode=episode,
+                    episodes=count,
+                    precision="float32",
+                    transductive=mode == "transductive",
                 ),
                 models[name],
                 out / f"{name}{suffix}.{mix}.{mode}",

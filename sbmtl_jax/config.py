@@ -76,7 +76,7 @@ class EpisodeConfig(Settings):
 class LabelConfig(Settings):
     seed: int = setting(0, "Fixes every random choice.", at_least=0, at_most=2**32 - 1)
     precision: str = setting(
-        "float32",
+        "auto",
         "Of the encoders' products; auto is the fastest that the device has.",
         choices=PRECISIONS,
     )

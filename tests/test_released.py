@@ -29,7 +29,7 @@ def test_format_1_keeps_its_answers(name):
     classifier = FewShotClassifier.load(FOLDER / f"{name}_classifier_1.safetensors")
     tiny.assert_close(classifier.predict_proba(QUERIES), np.array(expected), 1e-3)
     model = load_model(FOLDER / f"{name}_model_1.safetensors")
-    refitted = FewShotClassifier(model).fit(SUPPORT, LABELS)
+    refitted = FewShotClassifier(model, precision="float32").fit(SUPPORT, LABELS)
     tiny.assert_close(refitted.predict_proba(QUERIES), np.array(expected), 0.02)
 
 
@@ -45,7 +45,9 @@ def test_a_classifier_keeps_the_unfamiliarity_that_its_threshold_was_set_for(ver
 @pytest.mark.parametrize("mode", ["inductive", "transductive"])
 def test_two_encoders_of_format_2_keep_their_answers(mode):
     stored = FewShotClassifier.load(FOLDER / "joint_classifier_2.safetensors")
-    refitted = FewShotClassifier(FOLDER / "joint_model_2.safetensors").fit(SUPPORT[1:], LABELS[1:])
+    refitted = FewShotClassifier(FOLDER / "joint_model_2.safetensors", precision="float32").fit(
+        SUPPORT[1:], LABELS[1:]
+    )
     for classifier, tolerance in ((stored, 2e-4), (refitted, 5e-3)):
         found = classifier.set_params(transductive=mode == "transductive").predict_proba(QUERIES)
         np.testing.assert_allclose(found, ANSWERS_2[mode], atol=tolerance)

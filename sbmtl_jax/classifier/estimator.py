@@ -63,7 +63,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         model: str | os.PathLike | Model = "base",
         transductive: bool = False,
         seed: int = 0,
-        precision: str = "float32",
+        precision: str = "auto",
         window: tuple[float, float] | str | None = None,
         bands: tuple[int, ...] | None = None,
         encoders: Sources | None = None,

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -33,14 +34,12 @@ def export_onnx(classifier: FewShotClassifier, path: str | os.PathLike) -> None:
     if sum(x.nbytes for x in jax.tree.leaves((weights, labeller.state))) > _MOST_BYTES:
         raise InputError("This classifier is over ONNX's limit of 2 GB; use smaller encoders.")
 
-    # ONNX Runtime has few bfloat16 kernels. Weights that the fit saw rounded stay so.
-    encoders = {
-        e.name: variables
-        | {"params": jax.tree.map(np.float32, e.for_inference(variables["params"]))}
-        for e in pipeline.encoders
-        for variables in [weights["encoders"][e.name]]
-    }
-    weights = weights | {"encoders": encoders}
+    if pipeline.precision != FULL:
+        logging.getLogger(__name__).warning(
+            "This classifier was fitted in bfloat16 and the ONNX file runs in float32, so their "
+            "probabilities differ by up to about 0.01; with --precision=float32, fit gives one "
+            "that matches."
+        )
     pipeline = edits.with_precision(edits.inductive(pipeline), FULL)
 
     def of_one(image: jax.Array) -> jax.Array:

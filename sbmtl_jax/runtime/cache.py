@@ -107,7 +107,8 @@ class Embedder:
     def __init__(self, model: Model, memory_bytes: int = 0) -> None:
         self.pipeline, self.precision = model.pipeline, model.pipeline.precision
         # Always a full chunk, so that an image's output does not depend on how many came with it.
-        self.chunk = (4 if devices.on_cpu() else 128) * jax.local_device_count()
+        self.chunk = (1 if devices.on_cpu() else 128) * jax.local_device_count()
+        self.task = max(8, 2 * self.chunk)  # The images that a thread takes at a time.
         self.workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
         self._disk = disk_cache()
         self._memory: dict[tuple, Entry] = {}
@@ -153,7 +154,7 @@ class Embedder:
         """`embed_indices` in chunks, on threads, with progress."""
         embed = functools.partial(self.embed_indices, frames)
         with progress("embedding images", len(indices)) as advance:
-            for chunk in map_ahead(embed, chunked(indices, 2 * self.chunk), self.workers):
+            for chunk in map_ahead(embed, chunked(indices, self.task), self.workers):
                 advance(len(jax.tree.leaves(chunk)[0]))
                 yield chunk
 

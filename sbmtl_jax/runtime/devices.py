@@ -93,7 +93,7 @@ def streams(episode_bytes: int) -> int:
 
     On a CPU, independent computations use the cores better than one that is split across them.
     """
-    return max(1, min(CORES, 8, 4 * 2**30 // episode_bytes)) if on_cpu() else 2
+    return max(1, min(CORES, 8, 8 * 2**30 // episode_bytes)) if on_cpu() else 2
 
 
 @contextlib.contextmanager

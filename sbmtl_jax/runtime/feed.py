@@ -43,7 +43,7 @@ def of_features(embedder: Embedder, frames: Frames, used: Sequence[int]) -> Feed
     if len(used) * sum(x.nbytes for x in jax.tree.leaves(example)) > _room():
         return Feed(functools.partial(_rows, embed))
     table = jax.tree.map(lambda x: np.empty((len(used), *x.shape[1:]), x.dtype), example)
-    at_once, done = 2 * embedder.chunk // jax.local_device_count(), 0
+    at_once, done = embedder.task // jax.local_device_count(), 0
     with progress("embedding images", len(used)) as advance:
         for images, rows in devices.in_rounds(embed, used, at_once, embedder.workers):
             for whole, part in zip(*map(jax.tree.leaves, (table, rows)), strict=True):

@@ -11,6 +11,7 @@ from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.runtime import devices, feed
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.types import (
@@ -24,6 +25,8 @@ from sbmtl_jax.types import (
 )
 
 _EMBEDDINGS_IN_MEMORY = 2**30
+# Of the trunks on a GPU. `make accelerators` holds the estimates against XLA's own.
+_BYTES_A_PIXEL = {FULL: 224, MIXED: 80}
 
 
 class Task(NamedTuple):
@@ -55,7 +58,8 @@ def head_bytes(support: int) -> int:
 def episode_bytes(pipeline: Pipeline, support: int, queries: int, augmented: bool = False) -> int:
     """A rough bound on the memory of one test episode. It only decides how many run at once."""
     pixels, tuned = pipeline.image_size**2, sum(b.fine_tunes for b in pipeline.branches)
-    trunk = 0 if pipeline.statistics.has_fixed_trunks else 64 * pixels * (support + queries)
+    trunk = 0 if pipeline.statistics.has_fixed_trunks else _BYTES_A_PIXEL[pipeline.precision]
+    trunk *= pixels * (support + queries)
     extra = 8 * pixels * support * TEST_COPIES * tuned if augmented else 0
     return head_bytes(support) + 2**27 * tuned + trunk + extra
 

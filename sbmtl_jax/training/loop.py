@@ -74,9 +74,8 @@ def run_stage(stage: Stage, config: TrainConfig, out: Path) -> Weights:
     with Checkpoints(out / "checkpoints" / stage.name) as checkpoints, _catch_sigterm() as sigterm:
         start, trainer.state = checkpoints.restore(trainer.state)
         log = _Log(out / "metrics.jsonl", stage.name, start)
-        validations = {
-            math.ceil(stage.steps * (i + 1) / config.validations) for i in range(config.validations)
-        }
+        count = config.validations if stage.validate else 1
+        validations = {math.ceil(stage.steps * (i + 1) / count) for i in range(count)}
         if start == stage.steps:
             return trainer.weights
         # Two copies, because the blocks are loaded ahead.

@@ -30,7 +30,8 @@ class TrainingEpisode(NamedTuple):
 
 def cross_entropy(logits: Array, labels: Array, mask: Array | None = None) -> tuple[Array, Array]:
     """Returns the mean loss and the accuracy."""
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    # By one-hot labels, whose gradient needs no scatter.
+    losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, logits.shape[1]))
     loss, accuracy = masked_mean(jnp.stack([losses, logits.argmax(axis=1) == labels], axis=1), mask)
     return loss, accuracy
 

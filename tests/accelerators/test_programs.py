@@ -96,9 +96,9 @@ def test_the_training_steps(card, precision, name):
     (program,) = programs
     check_precision(programs, precision)
     check_no_grouped_convolution(programs)
-    assert trainer.steps_at_once > 5 and "input_output_alias" in program.compiled
-    assert program.lowered.count("unique_indices = false") <= 1  # The loss's, one in each row.
+    assert trainer.steps_at_once > 1 and "input_output_alias" in program.compiled
     check_memory(programs, stage.episode_bytes)
+    assert not re.findall(r".*unique_indices = false.*", program.lowered)
 
 
 @pytest.mark.parametrize(("card", "precision"), [H100, T4, MOVED])

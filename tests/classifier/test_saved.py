@@ -114,7 +114,9 @@ def test_onnx_runtime_gives_the_same_probabilities(name, anyway_file, tmp_path, 
     monkeypatch.chdir(tmp_path)
     if name == "logistic":
         names = np.array(["é", "b", "a", "z"])[LABELS]
-        classifier = FewShotClassifier(anyway_file, method=name).fit(SUPPORT, names)
+        classifier = FewShotClassifier(anyway_file, method=name, precision="float32").fit(
+            SUPPORT, names
+        )
         export_onnx(classifier, "out.onnx")
     else:
         path = RELEASED / f"{name}.safetensors"

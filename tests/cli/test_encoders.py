@@ -39,7 +39,8 @@ def encoders(tmp_path_factory):
 def test_their_order_changes_no_answer(encoders):
     paths = [encoders / name for name in ("vit", "resnet", "convnext")]
     forwards, backwards = (
-        FewShotClassifier(encoders=order).fit(SUPPORT, LABELS) for order in (paths, paths[::-1])
+        FewShotClassifier(encoders=order, precision="float32").fit(SUPPORT, LABELS)
+        for order in (paths, paths[::-1])
     )
     assert forwards.score(QUERIES, LABELS) > 0.8
     tiny.assert_close(forwards.predict_proba(QUERIES), backwards.predict_proba(QUERIES), 1e-3)

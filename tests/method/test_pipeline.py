@@ -19,7 +19,7 @@ SUPPORT, QUERIES = tiny.images(LABELS), tiny.images(LABELS, 1, noise=90)
 
 @functools.cache
 def fitted(make):
-    classifier = FewShotClassifier(make()).fit(SUPPORT, LABELS)
+    classifier = FewShotClassifier(make(), precision="float32").fit(SUPPORT, LABELS)
     (pipeline, weights, _), state = classifier.labeller_.model, classifier.labeller_.state
 
     def probabilities(frames):

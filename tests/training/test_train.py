@@ -53,7 +53,11 @@ def exact(unbroken, tmp_path_factory):
     """Flags for a model in float64. In float32, rounding carries some inputs across a kink."""
     model = load_model(unbroken)
     model = model._replace(weights=jax.tree.map(lambda x: x.astype(float), model.weights))
-    return STILL, f"--model={tiny.saved(model, tmp_path_factory.mktemp('exact'))}"
+    return (
+        STILL,
+        "--precision=float32",
+        f"--model={tiny.saved(model, tmp_path_factory.mktemp('exact'))}",
+    )
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +200,7 @@ def test_neither_the_steps_in_a_dispatch_nor_where_the_images_lie_change_the_wei
     config, data = supervised(supervised_steps=7, episodes_per_step=2), open_images(folder)
     dispatches, run = [], Trainer.run
     monkeypatch.setattr(Trainer, "run", lambda *x: dispatches.append(x[1].count[0]) or run(*x))
-    config = dataclasses.replace(config, validations=1, precision="float32")
+    config = dataclasses.replace(config, precision="float32")
     together = train(config, data, tmp_path / "together")
     assert dispatches == [7]
     monkeypatch.setattr(devices, "resident_bytes", lambda: 0)
