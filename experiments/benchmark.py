@@ -8,6 +8,7 @@ allocator.
 
 import json
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -49,7 +50,11 @@ def measure_row(name: str, scratch: Path, device: str) -> dict:
     for rival in ROWS[name].rivals:
         on_a_cpu = "CPU" in device
         if (rival != "compiled" or COMPILE.value) and not (rival == "vmap" and on_a_cpu):
-            theirs = measure("rivals", scratch, name, rival)
+            try:
+                theirs = measure("rivals", scratch, name, rival)
+            except subprocess.CalledProcessError:  # Such as torch.compile with no C++ compiler.
+                ours.setdefault("failed", []).append(rival)
+                continue
             ours.setdefault("rivals", {})[rival] = theirs["seconds"]
             ours.setdefault("flops", theirs["flops"])
     return ours
@@ -63,7 +68,10 @@ def cells(name: str, result: dict, peak_rate: float) -> list:
         f"{seconds:.3g}",
         f"{first[1]:.3g} ({first[0]})" if first else "",
         f"**{first[1] / seconds:.2f}**" if first else "",
-        ", ".join(f"{time / seconds:.2f} ({rival})" for rival, time in others),
+        ", ".join(
+            [f"{time / seconds:.2f} ({rival})" for rival, time in others]
+            + [f"FAILED ({rival})" for rival in result.get("failed", ())]
+        ),
         f"{result['flops'] / seconds / peak_rate:.0%}" if result.get("flops") else "",
         f"{result['compile']:.0f}" if "compile" in result else "",
         f"{result['peak_gb']:.1f}",

@@ -64,3 +64,13 @@ def test_ordinary_files_get_the_labels_of_clean_ones(real_data, tmp_path):
         for source, path in zip(clean, paths, strict=True):
             save(Image.open(source), path)
         np.testing.assert_array_equal(classifier.predict(paths), expected)
+
+
+def test_a_lone_image_gets_the_answer_that_it_gets_in_a_folder(real_data, monkeypatch):
+    monkeypatch.setenv("SBMTL_CACHE_GB", "0")
+    labelled, new = (some(real_data / "flowers", *span) for span in ((0, 5), (5, 6)))
+    classifier = FewShotClassifier(precision="bfloat16").fit(
+        labelled, [p.parent.name for p in labelled]
+    )
+    alone = [classifier.predict_proba([path])[0] for path in new]
+    np.testing.assert_allclose(alone, classifier.predict_proba(new), atol=1e-5)

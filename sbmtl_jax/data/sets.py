@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -62,8 +63,9 @@ class ImageSet:
 
 
 def spelling(label: str) -> str:
-    """Equal for labels that differ only in case or spacing, or as `1` does from `1.0`."""
-    label = re.sub("[\u200b\ufeff]", "", label).casefold().strip()
+    """Equal for labels that differ in case, spacing, width or a full stop, or as `1` and `1.0`."""
+    label = unicodedata.normalize("NFKC", re.sub("[\0\u200b\ufeff]", "", label)).casefold().strip()
+    label = label.rstrip(".") or label
     if re.fullmatch(r"[-+]?\d+(\.\d+|,0{1,2})", label):
         return label.rstrip("0").rstrip(".,")
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"[\s_]+", " ", label)) or label

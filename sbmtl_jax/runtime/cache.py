@@ -107,7 +107,8 @@ class Embedder:
     def __init__(self, model: Model, memory_bytes: int = 0) -> None:
         self.pipeline, self.precision = model.pipeline, model.pipeline.precision
         # Always a full chunk, so that an image's output does not depend on how many came with it.
-        self.chunk = (1 if devices.on_cpu() else 128) * jax.local_device_count()
+        # On a CPU a lone image needs no padding, since one and two take the same forms.
+        self.chunk = (2 if devices.on_cpu() else 128) * jax.local_device_count()
         self.task = max(8, 2 * self.chunk)  # The images that a thread takes at a time.
         self.workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
         self._disk = disk_cache()
@@ -134,7 +135,10 @@ class Embedder:
         missing = [i for i in range(len(digests)) if any(r[i] is None for r in rows.values())]
         for positions in chunked(missing, self.chunk):
             frames = load(positions)
-            frames = np.resize(frames, (self.chunk, *frames.shape[1:]))
+            size = (
+                self.chunk if len(digests) > 1 or not devices.on_cpu() else jax.local_device_count()
+            )
+            frames = np.resize(frames, (size, *frames.shape[1:]))
             for encoder in self.pipeline.encoders:
                 if all(rows[encoder.name][i] is not None for i in positions):
                     continue

@@ -15,12 +15,16 @@ def matmul(x: Array, y: Array, *, precision: str) -> Array:
     return _PRODUCTS[precision](x, y)
 
 
-def mixed(x: Array, y: Array) -> Array:
-    """XLA falls back to float32 unless both lie row by row, which a flat barrier ensures."""
+def _mixed(x: Array, y: Array) -> Array:
+    return summed_in_float32(*(_keep(rounded(z, MIXED)) for z in (x, y)))
+
+
+def _mixed_after_copying(x: Array, y: Array) -> Array:
+    """XLA falls back to float32 for a transposed operand, which a flat barrier makes it copy."""
     return summed_in_float32(*(_keep(rounded(z, MIXED).ravel()).reshape(z.shape) for z in (x, y)))
 
 
-def _with_gradients(multiply: Callable[[Array, Array], Array]) -> Callable[..., Array]:
+def _with_gradients(forward: Callable, multiply: Callable) -> Callable[..., Array]:
     def to_left(cotangent: Array, right: Array) -> Array:
         if 4 * cotangent.size > right.size:
             return multiply(cotangent, right.mT)
@@ -31,7 +35,10 @@ def _with_gradients(multiply: Callable[[Array, Array], Array]) -> Callable[..., 
         # JAX's own rule gives it transposed, which makes Adam's pass over it four times slower.
         return multiply(left.mT, cotangent)
 
-    return with_pullbacks(multiply, to_left, to_right)
+    return with_pullbacks(forward, to_left, to_right)
 
 
-_PRODUCTS = {FULL: _with_gradients(jnp.matmul), MIXED: _with_gradients(mixed)}
+_PRODUCTS = {
+    FULL: _with_gradients(jnp.matmul, jnp.matmul),
+    MIXED: _with_gradients(_mixed, _mixed_after_copying),
+}

@@ -114,6 +114,7 @@ def test_a_label_file_and_class_folders_give_the_same_set(read, tmp_path):
         ("x.png,cat\nb.png,dog\nc.png,cat\n", "line 1: there is no image 'x.png'"),
         ("a.pgn,cat\nb.png,dog\nc.png,cat\n", "line 1: there is no image 'a.pgn'"),
         ("image,label\na,1\nb,1.0\nc,2\n", "line 3: the label '1.0' differs from '1' on line 2"),
+        ("image,label\na,cat\nb,\uff43at.\n", "only in case, spacing or notation"),
         ("image,label\na,red fox\nb,red_fox\n", "only in case, spacing or notation"),
         ("a,cat\nb.png,dog\nc.png,cat\n", "the image 'a' in place of a header"),
         (CLEAN + ",cat\n", "line 5: the image name is blank"),
