@@ -171,9 +171,13 @@ class Labeller:
             return position, UnreadableImage(error.name, error.reason)
 
     def _answer_frames(
-        self, digests: list[bytes], load: Callable[[list[int]], np.ndarray], transductive: bool
+        self,
+        digests: list[bytes],
+        load: Callable[[list[int]], np.ndarray],
+        transductive: bool = False,
+        lone: bool = False,
     ) -> list[Answer]:
-        answers = self.answer(self.embedder(digests, load), transductive) if digests else []
+        answers = self.answer(self.embedder(digests, load, lone), transductive) if digests else []
         pairs = zip(answers, digests, strict=True)
         return [answer._replace(labelled=key in self._labelled) for answer, key in pairs]
 
@@ -183,7 +187,8 @@ class Labeller:
         def load(at: list[int]) -> np.ndarray:
             return np.stack([frames[i] for i in at])
 
-        answers = iter(self._answer_frames(list(map(digest, frames)), load, transductive=False))
+        lone = [position for position, _ in read] == [0]
+        answers = iter(self._answer_frames(list(map(digest, frames)), load, lone=lone))
         return [(i, next(answers) if isinstance(x, np.ndarray) else x) for i, x in read]
 
     def _together(

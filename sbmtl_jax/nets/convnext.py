@@ -3,7 +3,7 @@
 import flax.linen as nn
 from jax import Array
 
-from sbmtl_jax.nets.layers import Tap, convolve_depthwise, dense, patchify, spatial_mean
+from sbmtl_jax.nets.layers import Tap, convolve_depthwise, dense, gelu, patchify, spatial_mean
 from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Loaded, Pretrained
 
@@ -19,7 +19,7 @@ class _Block(nn.Module):
         y = convolve_depthwise(x, self.param("kernel", nn.initializers.normal(), (7, 7, 1, width)))
         y += self.param("bias", nn.initializers.zeros, (width,))
         y = dense(4 * width, self.precision, "fc1")(nn.LayerNorm(_EPSILON, name="norm")(y))
-        y = dense(width, self.precision, "fc2")(nn.gelu(y, approximate=False))
+        y = dense(width, self.precision, "fc2")(gelu(y))
         return x + y * self.param("gain", nn.initializers.constant(1e-6), (width,))
 
 

@@ -83,6 +83,16 @@ def convolve_and_pool(
     return max_pool(x), *moments(x.reshape(-1, x.shape[-1]))
 
 
+def gelu(x: Array) -> Array:
+    """By erf, which costs a third of the erfc that JAX's own takes."""
+    return x * (1 + lax.erf(x * 0.5**0.5)) / 2
+
+
+@on_a_cpu(cpu.softmax)
+def softmax(x: Array) -> Array:
+    return nn.softmax(x)
+
+
 def halve(x: Array) -> Array:
     """Averages squares of 2 × 2, or what there is of one at an odd edge."""
     odd = x.shape[1] % 2

@@ -1,6 +1,5 @@
 """The vision transformer (Dosovitskiy et al. 2021) that DINOv2, SigLIP and CLIP all are."""
 
-import functools
 import math
 from typing import Any
 
@@ -10,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from sbmtl_jax.fields import later
-from sbmtl_jax.nets.layers import Tap, dense, matmul, patchify
+from sbmtl_jax.nets.layers import Tap, dense, gelu, matmul, patchify, softmax
 from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Renames, Tensors
 
 _ACTIVATIONS: dict[str, Any] = {
-    "gelu": functools.partial(nn.gelu, approximate=False),
+    "gelu": gelu,
     "gelu_pytorch_tanh": nn.gelu,
     "quick_gelu": lambda x: x * nn.sigmoid(1.702 * x),
 }
@@ -40,7 +39,7 @@ class _Layer(nn.Module):
             for name, x in (("query", asking), ("key", tokens), ("value", tokens))
         )
         scores = matmul(query * query.shape[-1] ** -0.5, key.mT, precision=self.precision)
-        mixed = matmul(nn.softmax(scores), value, precision=self.precision)
+        mixed = matmul(softmax(scores), value, precision=self.precision)
         mixed = mixed.swapaxes(1, 2).reshape(asking.shape)
         return dense(width, self.precision, "output")(mixed)
 

@@ -107,7 +107,6 @@ class Embedder:
     def __init__(self, model: Model, memory_bytes: int = 0) -> None:
         self.pipeline, self.precision = model.pipeline, model.pipeline.precision
         # Always a full chunk, so that an image's output does not depend on how many came with it.
-        # On a CPU a lone image needs no padding, since one and two take the same forms.
         self.chunk = (2 if devices.on_cpu() else 128) * jax.local_device_count()
         self.task = max(8, 2 * self.chunk)  # The images that a thread takes at a time.
         self.workers = devices.streams(2**27) if devices.on_cpu() else DECODERS
@@ -122,11 +121,12 @@ class Embedder:
         self._prefixes = {e.name: self._prefix(e) for e in self.pipeline.encoders}
 
     def __call__(
-        self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray]
+        self, digests: Sequence[bytes], load: Callable[[list[int]], np.ndarray], lone: bool = False
     ) -> Embedding:
         """`load` returns the frames at the given positions, and is asked only for cache misses.
 
-        It must raise if a frame no longer has its digest.
+        It must raise if a frame no longer has its digest. A `lone` image, which is all of a job,
+        is worth a program of its own on a CPU, where one image and two take the same forms.
         """
         rows = {
             e.name: [self._recall(e.name, digest) for digest in digests]
@@ -135,9 +135,7 @@ class Embedder:
         missing = [i for i in range(len(digests)) if any(r[i] is None for r in rows.values())]
         for positions in chunked(missing, self.chunk):
             frames = load(positions)
-            size = (
-                self.chunk if len(digests) > 1 or not devices.on_cpu() else jax.local_device_count()
-            )
+            size = jax.local_device_count() if lone and devices.on_cpu() else self.chunk
             frames = np.resize(frames, (size, *frames.shape[1:]))
             for encoder in self.pipeline.encoders:
                 if all(rows[encoder.name][i] is not None for i in positions):

@@ -30,6 +30,7 @@ _CPU_OPTIONS = {
         "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_INDIVIDUAL_CONVOLUTION"
     ),
     "xla_cpu_prefer_vector_width": 512,
+    "xla_llvm_disable_expensive_passes": True,  # A seventh less to compile, and no slower.
     # It needs about half the scratch memory, whose pages each call must fault in anew.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # This pass drops `optimization_barrier` before fusion, which then recomputes what it guards.

@@ -34,3 +34,11 @@ def test_normalisation_has_the_gradient_of_its_formula_and_ignores_padding():
 def test_resnet_10_and_18_have_their_known_sizes(net, count):
     shapes = jax.eval_shape(lambda: init_resnet(net, jax.random.key(0)))
     assert sum(x.size for x in jax.tree.leaves(shapes["params"])) == count
+
+
+@pytest.mark.parametrize("length", [1, 16, 37])
+def test_softmax_and_gelu_equal_flax(length):
+    x = 40 * normal(0, 3, length)
+    assert_close(with_gradients(layers.softmax, x), with_gradients(nn.softmax, x))
+    exact = with_gradients(lambda x: nn.gelu(x, approximate=False), x / 20)
+    assert_close(with_gradients(layers.gelu, x / 20), exact)

@@ -29,9 +29,7 @@ def convolve(x: Array, kernel: Array, *, stride: int, adapted: bool, precision: 
     """Only the matrix form gains from bfloat16, so the others stay in float32 where they win."""
     if len(kernel) == 1:
         return matrix_conv(x, kernel, stride, precision)
-    # An adapted kernel's gradient must transpose its patches, which undoes what bfloat16 saves.
-    cost = _COSTS[FULL if adapted else precision]
-    if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape, cost):
+    if stride == 1 and len(kernel) == 3 and winograd.pays(x.shape, _COSTS[precision]):
         return winograd_conv(x, kernel)
     deep = precision == MIXED and x.shape[-1] >= _DEEP_MAP
     form = matrix_conv if adapted or deep or x.shape[1] <= _SMALL_MAP else direct_conv

@@ -1,6 +1,8 @@
 """Sums, normalisation and the stem."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +10,23 @@ from jax import Array, lax
 from sbmtl_jax.nets.cpu.convolution import direct_conv, in_chunks
 from sbmtl_jax.nets.multilinear import with_pullbacks
 from sbmtl_jax.nets.windows import max_pool
+
+_LANES = 16
+
+
+def softmax(x: Array) -> Array:
+    """XLA does not vectorise a reduction of the last axis either."""
+    largest = _fold(jnp.maximum, lax.stop_gradient(x), -jnp.inf).max(axis=-1, keepdims=True)
+    powers = lax.optimization_barrier(jnp.exp(x - largest))
+    return powers * (1 / _fold(jnp.add, powers, 0).sum(axis=-1, keepdims=True))
+
+
+def _fold(combine: Callable, x: Array, neutral: float) -> Array:
+    """Shortens the last axis to one vector register."""
+    *whole, rest = jnp.split(x, list(range(_LANES, x.shape[-1], _LANES)), axis=-1)
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, _LANES - rest.shape[-1])]
+    folded = functools.reduce(combine, whole, jnp.pad(rest, padding, constant_values=neutral))
+    return lax.optimization_barrier(folded)
 
 
 def sum_rows(x: Array) -> Array:

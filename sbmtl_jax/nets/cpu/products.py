@@ -1,6 +1,6 @@
 """Matrix products, and their gradients in the layouts that XLA multiplies fastest."""
 
-from collections.abc import Callable
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,30 +15,36 @@ def matmul(x: Array, y: Array, *, precision: str) -> Array:
     return _PRODUCTS[precision](x, y)
 
 
-def _mixed(x: Array, y: Array) -> Array:
-    return summed_in_float32(*(_keep(rounded(z, MIXED)) for z in (x, y)))
+def _to_left(cotangent: Array, right: Array) -> Array:
+    if 4 * cotangent.size > right.size:
+        return cotangent @ right.mT
+    # The barriers make XLA transpose the cotangent, where the kernel is far larger.
+    return _keep(right @ _keep(cotangent.mT)).mT
 
 
-def _mixed_after_copying(x: Array, y: Array) -> Array:
-    """XLA falls back to float32 for a transposed operand, which a flat barrier makes it copy."""
-    return summed_in_float32(*(_keep(rounded(z, MIXED).ravel()).reshape(z.shape) for z in (x, y)))
+def _to_right(cotangent: Array, left: Array) -> Array:
+    # JAX's own rule gives it transposed, which makes Adam's pass over it four times slower.
+    return left.mT @ cotangent
 
 
-def _with_gradients(forward: Callable, multiply: Callable) -> Callable[..., Array]:
-    def to_left(cotangent: Array, right: Array) -> Array:
-        if 4 * cotangent.size > right.size:
-            return multiply(cotangent, right.mT)
-        # The barriers make XLA transpose the cotangent, where the kernel is far larger.
-        return _keep(multiply(right, _keep(cotangent.mT))).mT
+def _mixed(x: Array, y: Array, subscripts: str = "...mk,...kn->...mn") -> Array:
+    operands = (_keep(rounded(z, MIXED)) for z in (x, y))
+    return jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
 
-    def to_right(cotangent: Array, left: Array) -> Array:
-        # JAX's own rule gives it transposed, which makes Adam's pass over it four times slower.
-        return multiply(left.mT, cotangent)
 
-    return with_pullbacks(forward, to_left, to_right)
+def _mixed_to_left(cotangent: Array, right: Array) -> Array:
+    return _mixed(cotangent, right, "...mn,...kn->...mk")
+
+
+def _mixed_to_right(cotangent: Array, left: Array) -> Array:
+    """XLA falls back to float32 for a transposed left operand, unless a reshape makes it copy."""
+    *batch, rows, columns = left.shape
+    tiles = _keep(rounded(left, MIXED).reshape(*batch, rows, -1, math.gcd(columns, 32)))
+    transposed = _keep(jnp.moveaxis(tiles, -3, -1)).reshape(*batch, columns, rows)
+    return summed_in_float32(transposed, _keep(rounded(cotangent, MIXED)))
 
 
 _PRODUCTS = {
-    FULL: _with_gradients(jnp.matmul, jnp.matmul),
-    MIXED: _with_gradients(_mixed, _mixed_after_copying),
+    FULL: with_pullbacks(jnp.matmul, _to_left, _to_right),
+    MIXED: with_pullbacks(_mixed, _mixed_to_left, _mixed_to_right),
 }
