@@ -1,22 +1,27 @@
 """Trains the paper's models, and fills its tables and figure. Run again, it resumes.
 
 python experiments/reproduce.py --scale=full --source=miniimagenet \\
-    --targets=eurosat,cropdisease,isic,chestx --out=runs/paper
+    --other_sources=cub,cifar100,dtd,caltech256 --targets=eurosat,cropdisease,isic,chestx \\
+    --out=runs/paper
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 
 from absl import app, flags
 from common import EXPORT, export, report_errors
 
 from sbmtl_jax.cli.flags import from_flagfile
-from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, TrainConfig
-from sbmtl_jax.data.sources import open_images, validation_beside
-from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
+from sbmtl_jax.config import FROM_NOTHING, EpisodeConfig, EvaluateConfig, TrainConfig
+from sbmtl_jax.data.sources import open_images, set_names, validation_beside
+from sbmtl_jax.errors import check_choice
+from sbmtl_jax.evaluation.evaluate import evaluate_together
+from sbmtl_jax.evaluation.evaluation import Evaluation
 from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.reports.report import write_report
 from sbmtl_jax.runtime import cluster, devices
+from sbmtl_jax.runtime.model_file import load_model
 from sbmtl_jax.training.train import train
 
 
@@ -32,11 +37,18 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Scale:
-    """`short` trains one model for all shot counts, and only its GNN again on label groups."""
+    """How much to train and test.
+
+    Attributes:
+        episodic_baseline_steps: of ProtoNet, ProtoNet+FWT and MetaOpt.
+        other_source_steps: of each further encoder of All Embed and IMS-f.
+        short: one model serves all shot counts, and only its GNN trains again on label groups.
+    """
 
     flagfile: str
     cells: tuple[Cell, ...]
-    protonet_steps: int
+    episodic_baseline_steps: int
+    other_source_steps: int
     short: bool
     queries: int = 15
 
@@ -47,20 +59,28 @@ SCALES = {
         tuple(
             Cell(shots, augment, 600, True) for shots in (5, 20, 50) for augment in (False, True)
         ),
-        protonet_steps=40_000,
+        episodic_baseline_steps=40_000,
+        other_source_steps=960_000,
         short=False,
     ),
     "two_cores": Scale(
         "two_cores.flags",
         (Cell(5, False, 100, True), Cell(20, False, 50, False), Cell(5, True, 100, False)),
-        protonet_steps=600,
+        episodic_baseline_steps=600,
+        other_source_steps=600,
         short=True,
     ),
-    "miniature": Scale("miniature.flags", (Cell(2, False, 2, True),), 2, short=True, queries=2),
+    "miniature": Scale("miniature.flags", (Cell(2, False, 2, True),), 2, 2, short=True, queries=2),
 }
+
+_ROWS = ("sbmtl", "pretrained", "ft_last1", *FROM_NOTHING, "all_embed", "ims_f")
 
 SCALE = flags.DEFINE_enum("scale", "two_cores", list(SCALES), "How much to run.")
 SOURCE = flags.DEFINE_string("source", None, "The training classes.", required=True)
+OTHER_SOURCES = flags.DEFINE_list(
+    "other_sources", [], "For All Embed and IMS-f: more sets to train an encoder on, one each."
+)
+ROWS = flags.DEFINE_list("rows", list(_ROWS), "The rows to run.")
 TARGETS = flags.DEFINE_list("targets", None, "The data sets to evaluate on.", required=True)
 OUT = flags.DEFINE_string("out", None, "A folder for models and results.", required=True)
 DISTRIBUTED = flags.DEFINE_boolean("distributed", True, "Join a cluster's tasks into one run.")
@@ -93,11 +113,21 @@ class Models:
         )
         return model._replace(weights={**sbmtl.weights, "head": model.weights["head"]})
 
-    def protonet(self, shots: int) -> Model:
-        steps = self.scale.protonet_steps
-        return self._train(
-            "protonet", None, shots, method="protonet", stages=None, meta_steps=steps
-        )
+    def from_nothing(self, method: str, shots: int) -> Model:
+        steps = self.scale.episodic_baseline_steps
+        return self._train(method, None, shots, method=method, stages=None, meta_steps=steps)
+
+    @functools.cached_property
+    def of_all_sources(self) -> Model:
+        """A supervised encoder from each source."""
+        self.pretrained()
+        files = [self.out / "models/pretrained/after_supervised.safetensors"]
+        changes = {"supervised_steps": self.scale.other_source_steps, "validation_episodes": 0}
+        config = dataclasses.replace(self.config, stages=("supervised",), **changes)
+        for name, spec in set_names(OTHER_SOURCES.value).items():
+            files.append(self.out / "models" / f"encoder_{name}")
+            train(config, open_images(spec), files[-1], named=())
+        return load_model("fast", encoders=files)
 
     def _train(self, name: str, start: Model | None = None, shots: int = 0, **changes) -> Model:
         config = dataclasses.replace(self.config, **changes)
@@ -126,27 +156,35 @@ def run_cell(models: Models, cell: Cell, target: str) -> None:
         settings = dataclasses.replace(config, method=method, grouping=grouping)
         return Evaluation(settings, model, models.out / "results" / row, model_name, name, label)
 
-    sbmtl = models.sbmtl(cell.shots)
-    labelled = models.on_label_groups(cell.shots, sbmtl)
-    blind = [run(sbmtl, "sbmtl", method) for method in ("sbmtl", "linear_mtl")]
-    grouped = [run(labelled, "by_label", "sbmtl", grouping) for grouping in ("by_label", "random")]
-    # Each list shares one adaptation.
-    lists = [blind + grouped] if models.scale.short else [blind, grouped]
-    if cell.baselines:
-        label = "Linear MTL, before meta-training"
-        lists += [
-            [run(models.pretrained(), "pretrained", "linear_mtl", label=label)],
-            [run(sbmtl, "sbmtl", method) for method in ("ft_last1", "transft")],
-            [run(models.protonet(cell.shots), "protonet", "protonet")],
+    def evaluations(row: str) -> list[Evaluation]:
+        if row in FROM_NOTHING:
+            return [run(models.from_nothing(row, cell.shots), row, row)]
+        if row in ("all_embed", "ims_f"):
+            return [run(models.of_all_sources, "sources", row)]
+        if row == "pretrained":
+            label = "Linear MTL, before meta-training"
+            return [run(models.pretrained(), "pretrained", "linear_mtl", label=label)]
+        sbmtl = models.sbmtl(cell.shots)
+        if row == "ft_last1":
+            return [run(sbmtl, "sbmtl", method) for method in ("ft_last1", "transft")]
+        labelled = models.on_label_groups(cell.shots, sbmtl)
+        return [
+            *(run(sbmtl, "sbmtl", method) for method in ("sbmtl", "linear_mtl")),
+            *(run(labelled, "by_label", "sbmtl", grouping) for grouping in ("by_label", "random")),
         ]
-    for evaluations in lists:
-        evaluate_together(data, evaluations)
+
+    for row in ROWS.value:
+        # Only the paper's own row and TransFT are quoted with augmentation.
+        if row == "sbmtl" or (cell.baselines and (row == "ft_last1" or not cell.augment)):
+            evaluate_together(data, evaluations(row))
 
 
 def main(_: list[str]) -> None:
     scale, out = SCALES[SCALE.value], Path(OUT.value)
-    for target in TARGETS.value:
-        open_images(target)  # A wrong path should not wait for the training to end.
+    for row in ROWS.value:
+        check_choice("--rows", row, _ROWS)
+    for spec in (*TARGETS.value, *OTHER_SOURCES.value):
+        open_images(spec)  # A wrong path should not wait for the training to end.
     cluster.join_processes(DISTRIBUTED.value)
     models = Models(scale, SOURCE.value, out)
     for cell in scale.cells:

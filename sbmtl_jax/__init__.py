@@ -27,6 +27,8 @@ _NAMES = {
     "runtime.encoders": ("load_encoders",),
     "runtime.model_file": ("load_model", "save_model"),
     "evaluation.evaluate": ("evaluate",),
+    "evaluation.compare": ("compare",),
+    "reports.comparison": ("paired_table",),
     "training.train": ("train",),
     "classifier.estimator": ("FewShotClassifier",),
     "classifier.scoring": ("evaluate_classifier",),
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, TrainConfig
     from sbmtl_jax.data.sources import open_images
     from sbmtl_jax.errors import InputError
+    from sbmtl_jax.evaluation.compare import compare
     from sbmtl_jax.evaluation.evaluate import evaluate
     from sbmtl_jax.method.parts import Branch, Encoder, Head
     from sbmtl_jax.method.pipeline import (
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
         embed_episode,
         score,
     )
+    from sbmtl_jax.reports.comparison import paired_table
     from sbmtl_jax.runtime.encoders import load_encoders
     from sbmtl_jax.runtime.model_file import load_model, save_model
     from sbmtl_jax.training.train import train

@@ -15,7 +15,22 @@ STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
 PRECISIONS = ("auto", "float32", "bfloat16")
 METHOD_HELP = "A method to run on the model's encoders, in place of its own."
-ENCODERS_HELP = "Hub names, folders or safetensors files, in place of the model's own encoders."
+ENCODERS_HELP = "Hub names, folders, files or trained models, in place of the model's encoders."
+FROM_NOTHING = ("protonet", "protonet_fwt", "metaopt")
+# The fastest that a pretrained encoder's blocks may learn, as a share of a new classifier's rate.
+PRETRAINED_BLOCK_SHARE = 0.01
+
+# One number, or the fewest and the most.
+Count = int | tuple[int, int]
+
+
+def bounds(count: Count) -> tuple[int, int]:
+    return count if isinstance(count, tuple) else (count, count)
+
+
+def spelt(count: Count) -> int | str:
+    """As a flag gives it."""
+    return "{}-{}".format(*count) if isinstance(count, tuple) else count
 
 
 def setting(
@@ -51,13 +66,14 @@ class Settings:
 def flat_settings(config: Any) -> dict:
     """A configuration by its flag names."""
     settings = dataclasses.asdict(config)
-    return {**settings.pop("episode"), **settings}
+    episode = {name: spelt(value) for name, value in settings.pop("episode").items()}
+    return episode | settings
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeConfig(Settings):
-    ways: int = setting(5, "Classes in an episode.", at_least=2)
-    shots: int = setting(5, "Labelled images a class.", at_least=1)
+    ways: Count = setting(5, "Classes in an episode, or a range such as 2-10.", at_least=2)
+    shots: Count = setting(5, "Labelled images a class, or a range such as 1-20.", at_least=1)
     queries: int = setting(15, "Queries a class; an episode has ways × queries.", at_least=1)
     query_mix: str = setting(
         "balanced",
@@ -70,6 +86,26 @@ class EpisodeConfig(Settings):
         at_least=0.01,
         at_most=10**9,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("ways", "shots"):
+            if isinstance(count := getattr(self, name), tuple | list):
+                if len(count) != 2 or count[0] > count[1]:
+                    raise InputError(f"--{name} is no range; give the fewest first, as in 2-10.")
+                object.__setattr__(self, name, tuple(count) if count[0] < count[1] else count[0])
+
+    @property
+    def most_ways(self) -> int:
+        return bounds(self.ways)[1]
+
+    @property
+    def most_shots(self) -> int:
+        return bounds(self.shots)[1]
+
+    @property
+    def varies(self) -> bool:
+        return (self.ways, self.shots) != (self.most_ways, self.most_shots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +151,9 @@ class _RunConfig(LabelConfig):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(_RunConfig):
-    episodes: int = setting(600, "Episodes to evaluate.", at_least=1)
+    episodes: int = setting(600, "Episodes to evaluate, in each data set.", at_least=1)
+    episodes_from: str | None = setting(None, "An episodes.csv to run, in place of drawing any.")
+    save_logits: bool = setting(False, "Also write logits.npz.")
     method: str | None = setting(None, METHOD_HELP)
     image_size: int | None = setting(
         None, "In pixels. The model's own if unset.", at_least=16, at_most=MOST_IMAGE_SIZE
@@ -135,6 +173,8 @@ class EvaluateConfig(_RunConfig):
         super().__post_init__()
         if self.augmentation and not self.augment:
             raise InputError("--augmentation does nothing without --augment; add it or drop both.")
+        if self.episodes_from and self.grouping != "single":
+            raise InputError(f"--grouping={self.grouping} cannot take --episodes_from; drop one.")
         if not self.transductive and self.grouping != "single":
             raise InputError(
                 f"--grouping={self.grouping} lets queries inform each other; drop "
@@ -146,7 +186,7 @@ class EvaluateConfig(_RunConfig):
 class TrainConfig(_RunConfig):
     episode: EpisodeConfig = EpisodeConfig(queries=16)
     method: str = setting(
-        "sbmtl", "The model to train.", choices=("sbmtl", "protonet", *SHIPPED_MODELS)
+        "sbmtl", "The model to train.", choices=("sbmtl", *FROM_NOTHING, *SHIPPED_MODELS)
     )
     stages: tuple[str, ...] | None = setting(
         None, "The stages to run. The method's own if unset.", choices=STAGES
@@ -164,6 +204,13 @@ class TrainConfig(_RunConfig):
     adapted_blocks: int = setting(1, "Blocks that the inner loop fine-tunes.", at_least=1)
     inner_optimizer: str = setting("adam", "Of the inner loop.", choices=("adam", "sgd"))
     inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0, at_most=math.inf)
+    block_share: float | None = setting(
+        None,
+        "The adapted blocks' share of the learning rates. If unset, 1, or with --encoders "
+        f"{PRETRAINED_BLOCK_SHARE}.",
+        at_least=1e-9,
+    )
+    second_order: bool = setting(False, "Differentiate through the inner loop.")
     encoders: tuple[str, ...] | None = setting(None, ENCODERS_HELP)
 
     supervised_steps: int = setting(
@@ -200,15 +247,15 @@ class TrainConfig(_RunConfig):
         super().__post_init__()
         if not 1 <= len(self.depths) <= 6:
             raise InputError(f"--depths has {len(self.depths)} stages; give 1 to 6.")
-        if self.adapted_blocks > sum(self.depths):
+        if self.adapted_blocks > sum(self.depths) and not self.encoders:
             raise InputError(
                 f"--adapted_blocks={self.adapted_blocks} is more than the {sum(self.depths)} "
                 "blocks of --depths; lower it."
             )
-        if self.encoders and self.method not in SHIPPED_MODELS:
+        if self.encoders and self.method in FROM_NOTHING:
             raise InputError(
                 f"--method={self.method} trains its own encoders; drop --encoders or use "
-                "--method=fast, small or base."
+                "--method=sbmtl, fast, small or base."
             )
         if self.stages is not None and not self.stages:
             raise InputError(f"--stages is empty; name some of {', '.join(STAGES)}.")

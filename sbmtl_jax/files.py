@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PureWindowsPath
 
 import filelock
@@ -128,6 +128,13 @@ def recorded(out: Path) -> dict:
     return found | {"precision": "float32"} if found.get("precision") == "auto" else found
 
 
+def shorter_run(out: Path, identity: dict, lengths: Iterable[str]) -> dict:
+    """Those of the settings `lengths` that the run in `out` has less of, with its values."""
+    found = recorded(out)
+    shared = (name for name in lengths if isinstance(found.get(name), int) and name in identity)
+    return {name: found[name] for name in shared if found[name] < identity[name]}
+
+
 def check_local(out: str | os.PathLike) -> None:
     """A path would turn `gs://bucket/run` into a local folder, which is lost with the machine."""
     if found := re.match(r"([a-z][a-z0-9+]+):[/\\]", os.fspath(out)):
@@ -137,8 +144,11 @@ def check_local(out: str | os.PathLike) -> None:
         )
 
 
-def check_run_folder(out: Path, identity: dict) -> None:
-    """Refuses a folder that holds anything but the run that `identity` describes."""
+def check_run_folder(out: Path, identity: dict, shorter: dict | None = None) -> None:
+    """Refuses a folder that holds anything but the run that `identity` describes.
+
+    `shorter` is what differs in an earlier run that this one extends.
+    """
     check_local(out)
     if str(out) == "-":
         raise InputError("Only sbmtl predict writes to standard output; give --out a folder.")
@@ -153,7 +163,7 @@ def check_run_folder(out: Path, identity: dict) -> None:
         raise InputError(f"{out / 'run.json'} is damaged; choose another --out.")
     for name, value in json.loads(json.dumps({"format": RUN_FORMAT, **identity})).items():
         # It records nothing of stages that it has not begun, or of settings newer than itself.
-        if found.get(name, value) != value:
+        if found.get(name, value) not in (value, (shorter or {}).get(name, value)):
             raise InputError(
                 f"--out={out} holds a different run, whose {name} is {found[name]} and not "
                 f"{value}; choose another --out."
@@ -161,15 +171,18 @@ def check_run_folder(out: Path, identity: dict) -> None:
 
 
 @contextlib.contextmanager
-def run_folder(out: Path, identity: dict, owner: bool = True) -> Iterator[None]:
+def run_folder(
+    out: Path, identity: dict, owner: bool = True, shorter: dict | None = None
+) -> Iterator[None]:
     """Takes `out` for one run, new or resumed. Of several processes, only one is the owner."""
-    check_run_folder(out, identity)
+    check_run_folder(out, identity, shorter)
     if not owner:
         yield
         return
     out.resolve().mkdir(parents=True, exist_ok=True)
     with exclusively(out / ".lock", out):
-        check_run_folder(out, identity)  # Another run may have come and gone before the lock.
+        # Another run may have come and gone before the lock.
+        check_run_folder(out, identity, shorter)
         write_json(out / "run.json", {"format": RUN_FORMAT, **identity})
         yield
 

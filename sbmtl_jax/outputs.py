@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import logging
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from sbmtl_jax.errors import InputError
 
 # Says whether a file that carries its own checksum is whole, and of the kind to be written.
 Intact = Callable[[Path], bool]
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 class NotOurs(InputError):
@@ -92,6 +94,12 @@ def unless_changed() -> Iterator[None]:
         yield
     except NotOurs as error:
         logging.getLogger(__name__).warning("Not written again: %s", error)
+
+
+def as_text(cell: str, prefix: str = "'") -> str:
+    """Keeps a spreadsheet from running a cell. A plain number such as -1 is no formula."""
+    formula = cell.lstrip(" ").startswith(_FORMULA_STARTS) and not re.fullmatch(r"-[\d.]+", cell)
+    return prefix + cell if formula else cell
 
 
 def _target(path: Path) -> Path:

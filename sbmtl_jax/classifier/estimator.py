@@ -222,6 +222,11 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     def _chosen_model(self) -> Model:
         method = find_method(self.method) if self.method else None
+        if method and method.transductive:
+            raise InputError(
+                f"--method={self.method} is only for sbmtl evaluate, since it needs a batch of "
+                "queries; drop it, and add --transductive."
+            )
         if not isinstance(self.model, Model):
             model = model_file.load_model(self.model, encoders=self.encoders)
         else:

@@ -1,6 +1,7 @@
 """absl flags, generated from the fields of the configuration classes."""
 
 import dataclasses
+import re
 import types
 import typing
 import weakref
@@ -9,8 +10,9 @@ from typing import Any
 
 from absl import flags
 
-from sbmtl_jax.config import ENCODERS_HELP
+from sbmtl_jax.config import ENCODERS_HELP, Count
 from sbmtl_jax.data.images.levels import Levels
+from sbmtl_jax.data.sets import ImageSet, LabelColumns
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.registry import METHODS
 
@@ -30,8 +32,15 @@ _COLUMN_HELP = {
 }
 COLUMNS = tuple(_COLUMN_HELP)
 # A second one would silently take the place of the first, where a user means both.
-_ONLY_ONCE = ("data", "validation_data", "query", "classifier", "encoders")
+_ONLY_ONCE = ("data", "validation_data", "query", "classifier", "encoders", "episodes_from")
 _typed: weakref.WeakKeyDictionary[flags.FlagValues, list[str]] = weakref.WeakKeyDictionary()
+
+
+class _CountParser(flags.ArgumentParser):
+    def parse(self, argument: str) -> Count:
+        if not (found := re.fullmatch(r"(-?\d+)(?:-(\d+))?", str(argument))):
+            raise ValueError("give a number, or a range such as 2-10")
+        return (int(found[1]), int(found[2])) if found[2] else int(found[1])
 
 
 def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
@@ -88,7 +97,7 @@ def read_levels(values: flags.FlagValues) -> Levels:
 
 
 def _value_type(field: dataclasses.Field) -> Any:
-    optional = isinstance(field.type, types.UnionType)
+    optional = isinstance(field.type, types.UnionType) and field.type != Count
     return typing.get_args(field.type)[0] if optional else field.type
 
 
@@ -104,6 +113,10 @@ def define(config: Any, values: flags.FlagValues) -> None:
             text += f" <{'|'.join(choices)}>"
         if typing.get_origin(kind) is tuple:
             flags.DEFINE_list(field.name, default and [str(x) for x in default], text, values)
+        elif kind == Count:
+            flags.DEFINE(
+                _CountParser(), field.name, default, text, values, flags.ArgumentSerializer()
+            )
         else:
             _DEFINERS[kind](field.name, default, text, flag_values=values)
 
@@ -144,6 +157,13 @@ def require(values: flags.FlagValues, *names: str) -> None:
 def refuse_idle_alpha(values: flags.FlagValues) -> None:
     if values["dirichlet_alpha"].present and values.query_mix != "dirichlet":
         raise InputError("--dirichlet_alpha does nothing without --query_mix=dirichlet; add it.")
+
+
+def open_sets(values: flags.FlagValues, specs: dict[str, str]) -> dict[str, ImageSet]:
+    from sbmtl_jax.data.sources import open_images
+
+    columns, levels = read(LabelColumns, values), read_levels(values)
+    return {name: open_images(spec, columns, levels) for name, spec in specs.items()}
 
 
 def help_text(values: flags.FlagValues) -> str:

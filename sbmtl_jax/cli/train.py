@@ -19,12 +19,15 @@ if TYPE_CHECKING:
 
 
 def define(values: FlagValues) -> None:
-    flags.define_text(values, "data", f"Give {flags.LABELLED_IMAGES} to train on.")
+    flags.define_text(
+        values, "data", f"Give {flags.LABELLED_IMAGES} to train on; or several, with commas."
+    )
     flags.define_text(values, "out", "Give a folder for the model, checkpoints and metrics.")
     flags.define_text(
         values,
         "validation_data",
-        "Held-out classes. If unset: val beside a --data named train, or else a fifth of --data.",
+        "Held-out sets, which are taken out of --data. If unset: val beside a --data named train, "
+        "or else a fifth of the classes.",
     )
     flags.define_text(values, "model", "A trained model to start from, in place of --method.")
     flags.define(TrainConfig(), values)
@@ -34,16 +37,12 @@ def define(values: FlagValues) -> None:
 
 
 def run(values: FlagValues) -> None:
-    config, columns = flags.read(TrainConfig, values), flags.read(LabelColumns, values)
+    config = flags.read(TrainConfig, values)
     flags.require(values, "data", "out")
     flags.refuse_idle_alpha(values)
     keep_freed_memory()
 
-    from sbmtl_jax.data.sources import open_images, validation_beside
-
-    data = open_images(values.data, columns, flags.read_levels(values))
-    held_out = values.validation_data or validation_beside(values.data)
-    validation = open_images(held_out, columns) if held_out and config.validation_episodes else None
+    data, validation = _open_data(values, config)
 
     from sbmtl_jax.runtime import cluster
     from sbmtl_jax.training.train import train
@@ -61,17 +60,37 @@ def run(values: FlagValues) -> None:
     print(Path(values.out) / "model.safetensors")
 
 
+def _open_data(values: FlagValues, config: TrainConfig) -> tuple[dict, dict | None]:
+    from sbmtl_jax.data.sources import set_names, split_list, validation_beside
+
+    def place(spec: str) -> Path:
+        return Path(spec).expanduser().resolve()
+
+    specs, held_out = split_list(values.data), []
+    if values.validation_data:
+        held_out = split_list(values.validation_data)
+        specs = [spec for spec in specs if place(spec) not in map(place, held_out)]
+        if not specs:
+            raise InputError("--validation_data holds out all of --data; give it other sets.")
+    elif len(specs) == 1 and (beside := validation_beside(specs[0])):
+        held_out = [str(beside)]
+    sets = flags.open_sets(values, set_names(specs + held_out * bool(config.validation_episodes)))
+    named = list(sets.items())
+    return dict(named[: len(specs)]), dict(named[len(specs) :]) or None
+
+
 def _starting_model(values: FlagValues, config: TrainConfig) -> "Model":
     """`--model`, with the inner loop that the flags ask for. They cannot change its encoders."""
     from sbmtl_jax.method.edits import with_loop
     from sbmtl_jax.runtime.model_file import load_model
+    from sbmtl_jax.training.recipes import make_pipeline
     from sbmtl_jax.training.settings import SHAPING
-    from sbmtl_jax.training.train import make_pipeline
 
     model = load_model(values.model)
     given = [f"--{name}" for name in SHAPING if values[name].present]
-    if given and make_pipeline(config).encoders != model.pipeline.encoders:
+    if given and make_pipeline(config)[0].encoders != model.pipeline.encoders:
         raise InputError(f"--model is not the model that {', '.join(given)} would make; drop one.")
     flags_by_field = {field: values[f"inner_{field}"] for field in ("optimizer", "learning_rate")}
+    flags_by_field["block_share"] = values["block_share"]
     loop = {field: flag.value for field, flag in flags_by_field.items() if flag.present}
     return model._replace(pipeline=with_loop(model.pipeline, **loop))

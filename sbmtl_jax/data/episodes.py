@@ -6,13 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sbmtl_jax.config import EpisodeConfig
+from sbmtl_jax.config import Count, EpisodeConfig, bounds
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import fingerprint
 
 _GROUP_SPLITS_TO_TRY = 200
 _EPISODES_KEPT = 2000
+
+
+class Shape(NamedTuple):
+    """How many classes, support images and queries."""
+
+    ways: int
+    support: int
+    queries: int
+
+    @classmethod
+    def largest(cls, config: EpisodeConfig) -> "Shape":
+        ways = config.most_ways
+        return cls(ways, ways * config.most_shots, ways * config.queries)
 
 
 class Episode(NamedTuple):
@@ -24,12 +37,13 @@ class Episode(NamedTuple):
     queries: np.ndarray
     query_labels: np.ndarray
 
+    @property
+    def shape(self) -> "Shape":
+        return Shape(len(self.classes), len(self.support), len(self.queries))
+
     def ordered_by(self, keys: Sequence[bytes] | dict[int, bytes]) -> "Episode":
         """Sorts both sets by a key for each image, such as a digest of its pixels."""
-        support, queries = (
-            sorted(range(len(part)), key=lambda i: keys[part[i]])
-            for part in (self.support, self.queries)
-        )
+        support, queries = order_by(keys, self.support), order_by(keys, self.queries)
         return Episode(
             self.classes,
             self.support[support],
@@ -39,24 +53,35 @@ class Episode(NamedTuple):
         )
 
 
+def order_by(keys: Sequence[bytes] | dict[int, bytes], images: np.ndarray) -> list[int]:
+    return sorted(range(len(images)), key=lambda i: keys[images[i]])
+
+
 class EpisodeSampler:
-    """Draws episodes. The support set does not depend on the query mix."""
+    """Draws episodes. The support set does not depend on the query mix.
+
+    Domains come equally often, and so do the ways and the shots of a range, as far as the
+    episode's domain has the classes and the images.
+    """
 
     def __init__(self, data: ImageSet, config: EpisodeConfig, seed: int) -> None:
         self.data, self.config, self.seed = data, config, seed
         self._drawn: dict[int, Episode] = {}
         self._members = [np.flatnonzero(data.labels == c) for c in range(len(data.classes))]
-        if len(data.classes) < config.ways:
+        self._domains = data.classes_by_domain
+        (ways, _), (shots, _) = bounds(config.ways), bounds(config.shots)
+        for name, classes in self._domains.items():
+            if len(classes) < ways:
+                raise InputError(
+                    f"The data {name + ' ' if name else ''}has {len(classes)} classes and an "
+                    f"episode needs {ways}; lower --ways."
+                )
+        self._sizes = np.array([len(members) for members in self._members])
+        if self._sizes.min() < shots + config.queries:
             raise InputError(
-                f"The data has {len(data.classes)} classes and an episode needs {config.ways}; "
-                "lower --ways."
-            )
-        self._smallest = min(map(len, self._members))
-        if self._smallest < config.shots + config.queries:
-            name = data.classes[int(np.argmin([len(members) for members in self._members]))]
-            raise InputError(
-                f"The class {name!r} has {self._smallest} images and an episode needs "
-                f"{config.shots + config.queries}; add images, or lower --shots or --queries."
+                f"The class {data.classes[self._sizes.argmin()]!r} has {self._sizes.min()} images "
+                f"and an episode needs {shots + config.queries}; add images, or lower --shots or "
+                "--queries."
             )
 
     def __call__(self, index: int) -> Episode:
@@ -68,27 +93,42 @@ class EpisodeSampler:
         return episode
 
     def _draw(self, index: int) -> Episode:
+        pool, ways, shots = self._draw_task(np.random.default_rng([self.seed, index, 3]))
         rng = np.random.default_rng([self.seed, index])
-        classes, support, spare = self._split(rng)
-        counts = self._query_counts(rng, np.array([len(images) for images in spare]))
+        classes = pool[rng.choice(len(pool), ways, replace=False)]
+        support, spare = self._split(rng, classes, shots)
+        available = np.array([len(images) for images in spare])
+        counts = self._query_counts(rng, available, self._sizes[pool].min() - shots)
         queries = np.concatenate([images[:n] for images, n in zip(spare, counts, strict=True)])
-        labels = np.arange(self.config.ways, dtype=np.int32)
+        labels = np.arange(ways, dtype=np.int32)
         shuffle = rng.permutation(len(queries))
         return Episode(
             classes,
             np.concatenate(support),
-            labels.repeat(self.config.shots),
+            labels.repeat(shots),
             queries[shuffle],
             labels.repeat(counts)[shuffle],
         )
 
-    def _split(self, rng: np.random.Generator) -> tuple[np.ndarray, list, list]:
-        """Picks the classes and, for each, its support images and those that may be queries."""
-        shots, queries, groups = self.config.shots, self.config.queries, self.data.groups
-        classes = rng.choice(len(self._members), self.config.ways, replace=False)
+    def _draw_task(self, rng: np.random.Generator) -> tuple[np.ndarray, int, int]:
+        """A domain's classes, the ways and the shots."""
+
+        def within(count: Count, available: int) -> int:
+            fewest, most = bounds(count)
+            return int(rng.integers(fewest, min(most, available), endpoint=True))
+
+        pool = list(self._domains.values())[rng.integers(len(self._domains))]
+        spare = self._sizes[pool].min() - self.config.queries
+        return pool, within(self.config.ways, len(pool)), within(self.config.shots, spare)
+
+    def _split(
+        self, rng: np.random.Generator, classes: np.ndarray, shots: int
+    ) -> tuple[list, list]:
+        """Picks each class's support images, and those that may be queries."""
+        queries, groups = self.config.queries, self.data.groups
         shuffled = [rng.permutation(self._members[c]) for c in classes]
         if groups is None:
-            return classes, [x[:shots] for x in shuffled], [x[shots:] for x in shuffled]
+            return [x[:shots] for x in shuffled], [x[shots:] for x in shuffled]
         for _ in range(_GROUP_SPLITS_TO_TRY):
             sides = rng.random(groups.max() + 1) < rng.uniform(0.2, 0.8)
             support = [x[sides[groups[x]]][:shots] for x in shuffled]
@@ -98,15 +138,17 @@ class EpisodeSampler:
                 len(s) < shots or len(q) < queries for s, q in zip(support, spare, strict=True)
             ]
             if not any(short):
-                return classes, support, spare
+                return support, spare
         raise InputError(
             f"The class {self.data.classes[classes[short.index(True)]]!r} cannot give {shots} "
             f"support images and {queries} queries from different groups; lower --shots or "
             "--queries."
         )
 
-    def _query_counts(self, rng: np.random.Generator, available: np.ndarray) -> np.ndarray:
-        ways, queries, mix = self.config.ways, self.config.queries, self.config.query_mix
+    def _query_counts(
+        self, rng: np.random.Generator, available: np.ndarray, fewest: int
+    ) -> np.ndarray:
+        ways, queries, mix = len(available), self.config.queries, self.config.query_mix
         if mix == "balanced":
             return np.full(ways, queries)
         if mix == "dirichlet":
@@ -118,7 +160,7 @@ class EpisodeSampler:
                 counts = np.minimum(counts, available)
             return counts
         # Every episode has the same size: what the smallest class is sure to give.
-        sure = self._smallest - self.config.shots if self.data.groups is None else queries
+        sure = fewest if self.data.groups is None else queries
         total = 1 if mix == "single" else min(ways * queries, sure)
         return total * (np.arange(ways) == rng.integers(ways))
 
@@ -144,6 +186,7 @@ def keep_classes(data: ImageSet, classes: np.ndarray, most: int | None = None) -
         data.subset(kept.tolist()),
         labels=np.searchsorted(classes, data.labels[kept]).astype(np.int32),
         classes=tuple(data.classes[c] for c in classes),
+        domains=data.domains and tuple(data.domains[c] for c in classes),
     )
 
 

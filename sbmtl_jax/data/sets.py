@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class ImageSet:
             are that set's. The images may be only a part of it.
         levels: how its deep and many-band images become RGB.
         group_names: what `groups` are indices into, if they had names.
+        domains: if it was joined from several sets, the name of each class's.
     """
 
     images: Sequence[ImageSource]
@@ -47,9 +48,16 @@ class ImageSet:
     benchmark: str | None = None
     levels: Levels = Levels()
     group_names: tuple[str, ...] = ()
+    domains: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.images)
+
+    @property
+    def classes_by_domain(self) -> dict[str, np.ndarray]:
+        """A set that was not joined is one domain, with no name."""
+        domains = np.array(self.domains or [""] * len(self.classes))
+        return {name: np.flatnonzero(domains == name) for name in dict.fromkeys(domains.tolist())}
 
     def subset(self, rows: Sequence[int]) -> "ImageSet":
         """Only these images, under the same classes."""
@@ -60,6 +68,26 @@ class ImageSet:
             names=[self.names[i] for i in rows],
             groups=None if self.groups is None else self.groups[list(rows)],
         )
+
+
+def join_domains(sets: Mapping[str, ImageSet]) -> ImageSet:
+    """One set, whose episodes each stay in one of `sets`. It takes the first one's levels."""
+    labels, groups, classes, images = [], [], 0, 0
+    for data in sets.values():
+        labels.append(classes + data.labels)
+        own = np.arange(len(data)) if data.groups is None else np.unique_inverse(data.groups)[1]
+        groups.append(images + own)
+        classes, images = classes + len(data.classes), images + len(data)
+    grouped = any(data.groups is not None for data in sets.values())
+    return ImageSet(
+        [image for data in sets.values() for image in data.images],
+        np.concatenate(labels),
+        tuple(f"{name}/{label}" for name, data in sets.items() for label in data.classes),
+        [f"{name}/{image}" for name, data in sets.items() for image in data.names],
+        np.concatenate(groups).astype(np.int32) if grouped else None,
+        levels=next(iter(sets.values())).levels,
+        domains=tuple(name for name, data in sets.items() for _ in data.classes),
+    )
 
 
 def spelling(label: str) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,6 +37,34 @@ def open_images(
     TFDS data set or miniImageNet's top folder, `#SPLIT` chooses a split.
     """
     return dataclasses.replace(_open(spec, columns, by_the_rules=True), levels=levels)
+
+
+def split_list(text: str) -> list[str]:
+    """Splits a flag at its commas, but not at those inside a path that exists."""
+    pieces, found = text.split(","), []
+    while pieces:
+        runs = (",".join(pieces[:count]) for count in range(len(pieces), 1, -1))
+        found.append(next(filter(_exists, runs), pieces[0]))
+        pieces = pieces[found[-1].count(",") + 1 :]
+    return found
+
+
+def _exists(spec: str) -> bool:
+    places = (spec, spec.rpartition("#")[0])
+    return any(os.path.exists(os.path.expanduser(x)) for x in places)  # noqa: PTH110, PTH111
+
+
+def set_names(specs: Sequence[str]) -> dict[str, str]:
+    """Each spec by a short name that can be a folder's: as much of its end as tells it apart."""
+    parts = [Path(spec).expanduser().resolve().parts[1:] for spec in specs]
+    names: dict[str, str] = {}
+    for spec, own in zip(specs, parts, strict=True):
+        unique = (n for n in range(1, len(own) + 1) if [p[-n:] for p in parts].count(own[-n:]) == 1)
+        name = re.sub(r"[^\w.-]", "_", "_".join(own[-next(unique, 1) :]))
+        if name.casefold() in map(str.casefold, names):
+            raise InputError(f"Two of the data sets would be called {name}; give each once.")
+        names[name] = spec
+    return names
 
 
 def open_labelled(

@@ -2,6 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.near_copies import Likeness
@@ -12,14 +15,28 @@ _CHECKED, _EXAMPLES = 1000, 24
 log = logging.getLogger(__name__)
 
 
-def drop_exact_copies(frames: Frames) -> list[int]:
-    """Keeps the first image with each digest, and returns the places that those had."""
+class Distinct(NamedTuple):
+    """A set without its exact copies.
+
+    Attributes:
+        places: for each image that is left, its index in the whole set.
+        kept: for each image of the whole set, its index or its copy's among those that are left.
+    """
+
+    places: np.ndarray
+    kept: np.ndarray
+
+
+def drop_exact_copies(frames: Frames) -> Distinct:
+    """Keeps the first image with each digest."""
     firsts: dict[bytes, int] = {}
     copies = [
         (firsts[key], index)
         for index, key in sorted(frames.digests.items())
         if firsts.setdefault(key, index) != index
     ]
+    places = np.array(list(firsts.values()))
+    kept = np.searchsorted(places, [firsts[key] for _, key in sorted(frames.digests.items())])
     if copies:
         first, second = (frames.data.names[i] for i in copies[0])
         log.warning(
@@ -27,7 +44,7 @@ def drop_exact_copies(frames: Frames) -> list[int]:
             f"out, such as {second!r}, which repeats {first!r}."
         )
         frames.keep(list(firsts.values()))
-    return list(firsts.values())
+    return Distinct(places, kept)
 
 
 def near_copies(likeness: Likeness, names: Sequence[str]) -> dict:

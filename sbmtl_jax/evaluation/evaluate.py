@@ -3,188 +3,175 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from sbmtl_jax import files, outputs
-from sbmtl_jax.config import EpisodeConfig, EvaluateConfig, flat_settings
+from sbmtl_jax.config import EvaluateConfig
 from sbmtl_jax.data.augment import PRESETS
-from sbmtl_jax.data.episodes import Episode, EpisodeSampler, data_fingerprint
+from sbmtl_jax.data.episodes import Episode, EpisodeSampler, data_fingerprint, order_by
 from sbmtl_jax.data.frames import Frames, refuse_idle_window, spare_memory
 from sbmtl_jax.data.near_copies import Likeness
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.evaluation.copies import drop_exact_copies, near_copies
-from sbmtl_jax.evaluation.episodes import Variant, in_pixel_order, predict_episodes, used_images
+from sbmtl_jax.evaluation import episode_files
+from sbmtl_jax.evaluation.copies import Distinct, drop_exact_copies, near_copies
+from sbmtl_jax.evaluation.episodes import Sampler, Variant, predict_episodes, used_images
+from sbmtl_jax.evaluation.evaluation import Evaluation, shared_model
 from sbmtl_jax.evaluation.log import fill_logs
 from sbmtl_jax.evaluation.results import describe_setup, summarize
 from sbmtl_jax.files import fingerprint
-from sbmtl_jax.method import edits
-from sbmtl_jax.method.parts import Branch
-from sbmtl_jax.method.pipeline import Model, Pipeline
-from sbmtl_jax.method.registry import find_method
-from sbmtl_jax.runtime import cluster, code, devices
-from sbmtl_jax.runtime.descriptions import model_fingerprint
+from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.runtime import cluster, devices
 from sbmtl_jax.runtime.runner import Runner
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Evaluation:
-    """A model under one configuration, and the folder for its results.
+class _Images(NamedTuple):
+    """The set as it was given, and the frames of its distinct images, which episodes index."""
 
-    Attributes:
-        model_name, data_name, label: for the results, which are otherwise known by fingerprints.
-    """
-
-    config: EvaluateConfig
-    model: Model
-    out: Path
-    model_name: str = "model"
-    data_name: str = "data"
-    label: str | None = None
-
-    @functools.cached_property
-    def configured(self) -> Model:
-        precision = devices.resolve_precision(self.config.precision, self.out)
-        pipeline = edits.with_precision(configure(self.model.pipeline, self.config), precision)
-        return self.model._replace(pipeline=pipeline)
-
-    @functools.cached_property
-    def settings(self) -> dict:
-        """The flags that decide the results, with the values that they come to."""
-        settings = flat_settings(self.config)
-        del settings["episodes_at_once"]
-        return settings | {
-            "image_size": self.configured.pipeline.image_size,
-            "precision": self.configured.pipeline.precision,
-        }
-
-    @functools.cached_property
-    def identity(self) -> dict:
-        """What tells this run from another, as far as is known before any image is read."""
-        own_code = code.of_model(self.configured, self.config.episode, self.config.augment)
-        model = model_fingerprint(self.configured)
-        return {"command": "evaluate", **self.settings, "model": model, "code": own_code}
-
-    @property
-    def log(self) -> Path:
-        return self.out / "episodes.jsonl"
-
-
-def configure(pipeline: Pipeline, config: EvaluateConfig) -> Pipeline:
-    """The pipeline that `config` asks for. Refuses what the model cannot do."""
-    if config.method:
-        own, pipeline = pipeline, find_method(config.method).arrange(pipeline)
-        added = pipeline.statistics.reads_queries and pipeline.statistics != own.statistics
-        if added and not config.transductive:
-            raise InputError(
-                f"--method={config.method} lets queries inform each other; drop "
-                "--transductive=false."
-            )
-    if (config.clean_copies > 1 or config.inner_epochs is not None) and not pipeline.fine_tunes:
-        flag = "clean_copies" if config.inner_epochs is None else "inner_epochs"
-        raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
-    if config.augment and not any(branch.augmented_output for branch in pipeline.branches):
-        raise InputError("--augment is for fine-tuning, and this model has none; drop it.")
-    if config.clean_copies > 1:
-        pipeline = edits.with_loop(pipeline, clean_copies=config.clean_copies)
-    pipeline = edits.with_inner_epochs(pipeline, config.inner_epochs)
-    pipeline = edits.with_image_size(pipeline, config.image_size)
-    pipeline.check_episodes(config.episode.ways, config.grouping)
-    return pipeline if config.transductive else edits.inductive(pipeline)
+    data: ImageSet
+    frames: Frames
+    distinct: Distinct
 
 
 def evaluate(config: EvaluateConfig, data: ImageSet, model: Model, out: str | Path) -> dict:
-    """Evaluates a model, resuming whatever of this run `out` holds. Returns `results.json`."""
-    return evaluate_together(data, [Evaluation(config, model, Path(out).expanduser())])[0]
+    """Evaluates a model, resuming or extending the run in `out`. Returns `results.json`."""
+    results = evaluate_together(data, [Evaluation(config, model, Path(out).expanduser())])
+    return results[0] if results else {}
 
 
 def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list[dict]:
-    """Runs evaluations that share their support sets and adapt each branch only once.
+    """Runs evaluations, which decode each image once. Of several processes, the first has results.
 
-    They may differ in their branches, their head, their queries and how those are scored, and must
-    hold the very same weights but for the head's. Of several processes, the first returns results.
+    Those with the same support sets, and the very same weights but for the head's, also adapt each
+    branch only once.
     """
-    config, owner = evaluations[0].config, devices.is_first_process()
-    _samplers(data, evaluations)  # Names a short class before any image is read.
-    model = _shared_model(evaluations)
+    evaluations = check_evaluations(data, evaluations)
+    groups: list[list[Evaluation]] = []
     for evaluation in evaluations:
-        files.check_run_folder(evaluation.out, evaluation.identity)
+        if group := next((g for g in groups if shared_model([*g, evaluation])), None):
+            group.append(evaluation)
+        else:
+            groups.append([evaluation])
 
-    frames = Frames(data, model.pipeline.frame_size, spare_memory())
-    refuse_idle_window(data, frames)
-    distinct = drop_exact_copies(frames)
-    try:
-        samplers = _samplers(frames.data, evaluations)
-    except InputError as error:
-        raise InputError(f"Exact copies count once. {error}") from None
-    used = {kind: used_images(sampler, config.episodes) for kind, sampler in samplers.items()}
-    everything = sorted(set().union(*used.values()))
+    @functools.lru_cache(1)
+    def images(size: int) -> _Images:
+        frames = Frames(data, size, spare_memory())
+        refuse_idle_window(data, frames)
+        return _Images(data, frames, drop_exact_copies(frames))
 
+    results: dict[Evaluation, dict] = {}
+    for group in sorted(groups, key=lambda group: group[0].configured.pipeline.frame_size):
+        results |= _run(images(group[0].configured.pipeline.frame_size), group)
+    return [results[evaluation] for evaluation in evaluations if results]
+
+
+def check_evaluations(data: ImageSet, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+    """Refuses what it can before any image is read. Returns them with their listed episodes."""
+    read = functools.cache(lambda path: episode_files.read_episodes(Path(path).expanduser(), data))
+    checked = [
+        e.with_episodes(read(e.config.episodes_from))
+        if e.config.episodes_from and not e.listed
+        else e
+        for e in evaluations
+    ]
+    for e in checked:
+        if not e.listed:
+            EpisodeSampler(data, e.config.episode, e.config.seed)  # It names a short class.
+        shorter = files.shorter_run(e.out, e.identity, ["episodes"])
+        files.check_run_folder(e.out, e.identity, shorter)
+        for name in (
+            ("results.json", "episodes.csv", "logits.npz", "report.html") if shorter else ()
+        ):
+            outputs.check(e.out / name)  # It could not be brought up to date.
+    return checked
+
+
+def _run(images: _Images, evaluations: Sequence[Evaluation]) -> dict[Evaluation, dict]:
+    config, model = evaluations[0].config, shared_model(evaluations)
+    assert model
+    (data, frames, distinct), owner = images, devices.is_first_process()
+    by_kind = {e.config.episode: e for e in evaluations}
+    samplers = {kind: _sampler(images, e) for kind, e in by_kind.items()}
+    used = functools.cache(lambda kind, count: used_images(samplers[kind], count))
+    everything = sorted(set().union(*(used(kind, config.episodes) for kind in samplers)))
     augmentation = PRESETS[config.augmentation or data.augmentation] if config.augment else None
     variants = [_variant(e, samplers[e.config.episode]) for e in evaluations]
     with contextlib.ExitStack() as held:
-        for evaluation in evaluations:
-            identity = evaluation.identity | _data_identity(frames, used[evaluation.config.episode])
-            cluster.require_one_job(identity)
-            held.enter_context(files.run_folder(evaluation.out, identity, owner))
+        for e in evaluations:
+            held.enter_context(_run_folder(e, frames, functools.partial(used, e.config.episode)))
         runner = Runner(model, frames, everything, augmentation)
         fill_logs(
             [evaluation.log for evaluation in evaluations],
             config.episodes,
             lambda at: predict_episodes(runner, variants, at, config.seed, config.episodes_at_once),
+            config.save_logits,
         )
         if not owner:
-            return []
+            return {}
         likeness = Likeness.of(frames, everything, runner.features(everything))
         near = near_copies(likeness, [frames.data.names[i] for i in everything])
-        copies = {"exact": len(data) - len(distinct), **near}
-        return [
-            _write_results(e, samplers[e.config.episode], frames, data, np.array(distinct), copies)
-            for e in evaluations
-        ]
+        copies = {"exact": len(data) - len(distinct.places), **near}
+        return {e: _write(e, samplers[e.config.episode], images, copies) for e in evaluations}
 
 
-def _samplers(
-    data: ImageSet, evaluations: Sequence[Evaluation]
-) -> dict[EpisodeConfig, EpisodeSampler]:
-    kinds, seed = {e.config.episode for e in evaluations}, evaluations[0].config.seed
-    return {kind: EpisodeSampler(data, kind, seed) for kind in kinds}
+def _sampler(images: _Images, evaluation: Evaluation) -> Sampler:
+    if evaluation.listed:
+        listed = [_renumbered(episode, images.distinct.kept) for episode in evaluation.listed]
+        if repeats := sum(np.isin(e.queries, e.support).sum() for e in listed):
+            logging.getLogger(__name__).warning(
+                "%d listed queries are exact copies of a support image of their episode, which "
+                "flatters the accuracy.",
+                repeats,
+            )
+        return listed.__getitem__
+    try:
+        return EpisodeSampler(images.frames.data, evaluation.config.episode, evaluation.config.seed)
+    except InputError as error:
+        raise InputError(f"Exact copies count once. {error}") from None
 
 
-def _variant(evaluation: Evaluation, sampler: EpisodeSampler) -> Variant:
+def _renumbered(episode: Episode, numbers: np.ndarray) -> Episode:
+    return episode._replace(support=numbers[episode.support], queries=numbers[episode.queries])
+
+
+def _variant(evaluation: Evaluation, sampler: Sampler) -> Variant:
     pipeline, weights, _ = evaluation.configured
-    return Variant(pipeline, weights.get("head", {}), sampler, evaluation.config.grouping)
+    head = weights.get("head", {}) if pipeline.head.learns else {}
+    return Variant(pipeline, head, sampler, evaluation.config.grouping)
 
 
-def _data_identity(frames: Frames, used: list[int]) -> dict:
-    pixels = fingerprint([frames.digests[i].hex() for i in used])
-    levels = dataclasses.asdict(frames.data.levels)
-    return {**levels, "data": data_fingerprint(frames.data), "pixels": pixels}
+def _run_folder(
+    evaluation: Evaluation, frames: Frames, used: Callable[[int], list[int]]
+) -> contextlib.AbstractContextManager:
+    """`used` gives the images of so many episodes."""
+
+    def pixels(episodes: int) -> str:
+        return fingerprint([frames.digests[i].hex() for i in used(episodes)])
+
+    source = data_fingerprint(frames.data)
+    identity = evaluation.identity | dataclasses.asdict(frames.data.levels)
+    identity["data"] = fingerprint(source, evaluation.listed) if evaluation.listed else source
+    identity["pixels"] = pixels(evaluation.config.episodes)
+    if shorter := files.shorter_run(evaluation.out, identity, ["episodes"]):
+        shorter["pixels"] = pixels(shorter["episodes"])
+    cluster.require_one_job(identity)
+    return files.run_folder(evaluation.out, identity, devices.is_first_process(), shorter)
 
 
-def _write_results(
-    evaluation: Evaluation,
-    sampler: EpisodeSampler,
-    frames: Frames,
-    data: ImageSet,
-    places: np.ndarray,
-    copies: dict,
-) -> dict:
-    """`places` are those in `data` of the images of `frames`, which has no copies."""
-
-    def as_predicted(episode: Episode) -> Episode:
-        ordered = in_pixel_order(episode, frames)
-        return ordered._replace(queries=places[ordered.queries])
-
-    episodes, source = (
-        list(map(sampler, range(evaluation.config.episodes))),
-        data_fingerprint(frames.data),
-    )
+def _write(evaluation: Evaluation, sampler: Sampler, images: _Images, copies: dict) -> dict:
+    (data, frames, distinct), out = images, evaluation.out
+    drawn = list(map(sampler, range(evaluation.config.episodes)))
+    episodes = evaluation.listed or [_renumbered(episode, distinct.places) for episode in drawn]
+    pairs = zip(files.read_lines(evaluation.log), drawn, strict=True)
+    lines = [_as_drawn(line, episode, frames) for line, episode in pairs]
+    source = data_fingerprint(frames.data)
     results = {
-        **summarize(data, list(map(as_predicted, episodes)), files.read_lines(evaluation.log)),
+        **summarize(data, episodes, lines),
         "reads_query_labels": evaluation.config.grouping == "by_label",
         "label": evaluation.label,
         "config": {
@@ -197,37 +184,21 @@ def _write_results(
         "fingerprints": {
             "model": evaluation.identity["model"],
             "data": source,
-            "episodes": fingerprint(source, episodes),
+            "episodes": fingerprint(source, drawn),
         },
         **describe_setup(evaluation.configured, data, evaluation.data_name),
     }
     with outputs.unless_changed():
-        outputs.write_text(evaluation.out / "results.json", files.as_json(results))
+        outputs.write_text(out / "results.json", files.as_json(results))
+    with outputs.unless_changed():
+        episode_files.write_episodes(out / "episodes.csv", data, episodes, lines)
+    if evaluation.config.save_logits:
+        with outputs.unless_changed():
+            episode_files.write_logits(out / "logits.npz", data, episodes, lines)
     return results
 
 
-def _shared_model(evaluations: Sequence[Evaluation]) -> Model:
-    """The first evaluation's weights under the branches of all."""
-    first = evaluations[0]
-    branches: dict[str, Branch] = {}
-    for evaluation in evaluations:
-        clash = any(
-            branches.setdefault(branch.name, branch) != branch
-            for branch in evaluation.configured.pipeline.branches
-        )
-        if clash or _adaptation(evaluation) != _adaptation(first):
-            raise ValueError(f"{evaluation.out} cannot share an adaptation with {first.out}")
-    pipeline = dataclasses.replace(first.configured.pipeline, branches=tuple(branches.values()))
-    return first.model._replace(pipeline=pipeline)
-
-
-def _adaptation(evaluation: Evaluation) -> tuple:
-    """All but the branches that adapting depends on."""
-    config, (pipeline, weights, _) = evaluation.config, evaluation.configured
-    statistics = pipeline.statistics
-    return (
-        *(config.episode.ways, config.episode.shots, config.seed, config.episodes),
-        *(config.augment, config.augmentation, pipeline.precision, pipeline.frame_size),
-        *(statistics.has_fixed_trunks, statistics.adapts_to_queries),
-        *(id(weights.get(part)) for part in ("encoders", "branches")),
-    )
+def _as_drawn(line: dict, episode: Episode, frames: Frames) -> dict:
+    """The log has an episode's queries in the order of their pixels."""
+    places = np.argsort(order_by(frames.digests, episode.queries))
+    return {k: [x[i] for i in places] if isinstance(x, list) else x for k, x in line.items()}

@@ -1,5 +1,6 @@
 """episodes.jsonl: a line of predictions for each episode, from which a run resumes."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,10 +15,12 @@ from sbmtl_jax.runtime import devices
 Predict = Callable[[range], Iterator[tuple[int, list[np.ndarray]]]]
 
 
-def fill_logs(logs: Sequence[Path], episodes: int, predict: Predict) -> None:
+def fill_logs(logs: Sequence[Path], episodes: int, predict: Predict, save_logits: bool) -> None:
     """Appends a line to each variant's log for each episode that any of them lacks."""
     owner = devices.is_first_process()
     kept = [files.read_lines(log) if owner else [] for log in logs]
+    if save_logits:  # Episodes that ran without them run again.
+        kept = [list(itertools.takewhile(lambda x: "logits" in x, lines)) for lines in kept]
     start = int(devices.gather(np.array(min(map(len, kept))))[0])
     if start == episodes:
         return
@@ -33,6 +36,8 @@ def fill_logs(logs: Sequence[Path], episodes: int, predict: Predict) -> None:
             seconds = round(last - before, 6) if len(logs) == 1 else None
             for log, lines, x in zip(logs, kept, logits, strict=True):
                 line = _line(index, x) | {"seconds": seconds}
+                if save_logits:
+                    line["logits"] = x.astype(float).round(5).tolist()
                 if owner and index >= len(lines):
                     files.append_lines(log, [line])
             advance(1)

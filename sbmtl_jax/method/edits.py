@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from sbmtl_jax.method.parts import Branch, Encoder
+from sbmtl_jax.method.parts import Branch, Encoder, Head
 from sbmtl_jax.method.pipeline import Pipeline
 from sbmtl_jax.method.softmax_sum import SoftmaxSum
 from sbmtl_jax.types import Normalization
@@ -75,12 +75,14 @@ def inductive(pipeline: Pipeline) -> Pipeline:
     )
 
 
-def on_final_features(pipeline: Pipeline, branch: type[Branch], name: str) -> Pipeline:
+def on_final_features(
+    pipeline: Pipeline, branch: type[Branch], name: str, head: Head | None = None
+) -> Pipeline:
     """A model's encoders, frozen and whole, under one branch and no other weights."""
     encoders = tuple(dataclasses.replace(e.whole(), frozen=True) for e in pipeline.encoders)
     return dataclasses.replace(
         pipeline,
         branches=(branch(name=name, encoders=encoders),),
-        head=SoftmaxSum(),
+        head=head or SoftmaxSum(),
         statistics=Normalization.STORED,
     )

@@ -1,4 +1,4 @@
-"""Networks as encoders: a ResNet that is split for fine-tuning, and any network's many views."""
+"""Networks as encoders: read at many depths, or split for fine-tuning."""
 
 import dataclasses
 import math
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sbmtl_jax.errors import InputError
+from sbmtl_jax.fields import later
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.nets.layers import apply_normalized, masked_mean, spatial_mean
 from sbmtl_jax.nets.precision import rounded
@@ -58,6 +60,10 @@ class Views(Encoder):
     def final(self, outputs: dict) -> Array:
         return outputs["views"][:, -self.view_sizes[-1] :]
 
+    def pooled_blocks(self, params: Any, statistics: Any, images: Array) -> tuple[list, Any]:
+        taps = self.net.apply({"params": params}, images, self.precision)
+        return [spatial_mean(patches) if token is None else token for patches, token in taps], {}
+
     def for_inference(self, params: Any) -> Any:
         def once(path: tuple, x: Array) -> Array:
             is_dense = path[-1].key == "kernel" and x.ndim == 2
@@ -72,13 +78,61 @@ class ViTViews(Views):
     independent = True
     knows_objects = True
 
+    def split(self, blocks: int) -> Encoder:
+        _check_blocks(self, blocks, self.net.depth)
+        return _recast(self, SplitViT, adapted_blocks=blocks)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitViT(ViTViews):
+    """Gives "maps", the tokens before the last `adapted_blocks` blocks."""
+
+    adapted_blocks: int = 1
+
+    independent = True
+
+    @property
+    def tunable(self) -> bool:
+        return True
+
+    @property
+    def features(self) -> int:
+        return self.net.tap_sizes[-1][1]
+
+    @property
+    def view_sizes(self) -> tuple[int, ...]:
+        return ()
+
+    def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
+        inputs = (images, self.net.depth - self.adapted_blocks, self.precision)
+        return {"maps": self.net.apply({"params": params}, *inputs, method="trunk")}, {}
+
+    def top_params(self, params: dict) -> dict:
+        blocks = (f"block{self.net.depth - 1 - i}" for i in range(self.adapted_blocks))
+        return {n: params[n] for n in (*blocks, "norm", "pool", "projection") if n in params}
+
+    def run_top(
+        self, params: dict, statistics: Any, maps: Array, mask: Array | None
+    ) -> tuple[Array, Any]:
+        inputs = (maps, self.adapted_blocks, self.precision)
+        return self.net.apply({"params": params}, *inputs, method="top"), {}
+
+    def whole(self) -> Encoder:
+        return _recast(self, ViTViews)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResNetEncoder(Encoder):
-    """Gives "maps", the input of the last `adapted_blocks` blocks; with none, the last mean."""
+    """Gives "maps", the input of the last `adapted_blocks` blocks; with none, the last mean.
+
+    Attributes:
+        feature_noise: in training, the deviations of a random gain and shift for each channel of
+            each block's second normalisation (Tseng et al. 2020).
+    """
 
     net: ResNet = ResNet()
     adapted_blocks: int = 0
+    feature_noise: tuple = later(())
     independent = True
 
     @property
@@ -110,6 +164,35 @@ class ResNetEncoder(Encoder):
         trunk = Trunk(self.net, len(self.net.places) - self.adapted_blocks, self.precision)
         maps, statistics = apply_normalized(trunk, params, statistics, images)
         return {"maps": maps[-1]} if self.tunable else {"views": spatial_mean(maps[-1])}, statistics
+
+    def top_params(self, params: dict) -> dict:
+        return self.top.select(params)
+
+    def run_top(
+        self, params: dict, statistics: Any, maps: Array, mask: Array | None
+    ) -> tuple[Array, Any]:
+        return apply_normalized(self.top, params, statistics, maps, mask)
+
+    def pooled_blocks(self, params: Any, statistics: Any, images: Array) -> tuple[list, Any]:
+        trunk = Trunk(self.net, len(self.net.places), self.precision, adapted=True)
+        maps, statistics = apply_normalized(trunk, params, statistics, images)
+        return list(map(spatial_mean, maps[1:])), statistics
+
+    def for_training(self, params: Any, key: Array) -> Any:
+        """Scaling and shifting a normalisation's output is the same as doing so to its weights."""
+        if not self.feature_noise:
+            return params
+        noisy = jax.tree.map(lambda x: x, params)
+        for index in range(len(self.net.places)):
+            norm = noisy[f"block{index}"]["conv2"]["norm"]
+            draws = jax.random.normal(jax.random.fold_in(key, index), (2, len(norm["bias"])))
+            gain, shift = 1 + self.feature_noise[0] * draws[0], self.feature_noise[1] * draws[1]
+            norm.update(scale=norm["scale"] * gain, bias=norm["bias"] * gain + shift)
+        return noisy
+
+    def split(self, blocks: int) -> Encoder:
+        _check_blocks(self, blocks, len(self.net.places))
+        return _recast(self, ResNetEncoder, adapted_blocks=blocks)
 
     def whole(self) -> Encoder:
         return dataclasses.replace(self, adapted_blocks=0)
@@ -155,6 +238,18 @@ class ResNetViews(ResNetEncoder):
 
     def whole(self) -> Encoder:
         return self
+
+
+def _recast(encoder: Encoder, kind: type, **changes: Any) -> Encoder:
+    shared = (f.name for f in dataclasses.fields(kind) if hasattr(encoder, f.name))
+    return kind(**{name: getattr(encoder, name) for name in shared} | changes)
+
+
+def _check_blocks(encoder: Encoder, blocks: int, depth: int) -> None:
+    if blocks > depth:
+        raise InputError(
+            f"--adapted_blocks={blocks} is more than the {depth} of {encoder.title}; lower it."
+        )
 
 
 def _at(blocks: Any, sixths: int) -> Any:

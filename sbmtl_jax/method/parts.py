@@ -9,9 +9,11 @@ import dataclasses
 from typing import Any, ClassVar
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from sbmtl_jax.errors import InputError
 from sbmtl_jax.fields import advisory, later
 from sbmtl_jax.method.algebra import unit
 from sbmtl_jax.types import Embedding, Evidence, Normalization, Scores, Support, Weights
@@ -73,7 +75,7 @@ class Encoder(abc.ABC):
 
     @property
     def tunable(self) -> bool:
-        """Whether it gives "maps", and has a `top` of `features` outputs that reads them."""
+        """Whether it gives "maps", which `run_top` turns into `features` outputs."""
         return False
 
     def final(self, outputs: dict) -> Array:
@@ -83,6 +85,21 @@ class Encoder(abc.ABC):
     def for_inference(self, params: Any) -> Any:
         """Its parameters in the form that is fastest to use many times."""
         return params
+
+    def for_training(self, params: Any, key: Array) -> Any:
+        """Its parameters as one training episode sees them."""
+        return params
+
+    def split(self, blocks: int) -> "Encoder":
+        """A tunable encoder on the same weights, whose top is the last `blocks` blocks."""
+        raise InputError(f"{self.title} cannot be fine-tuned; use a ResNet or a transformer.")
+
+    def pooled_blocks(
+        self, params: Any, statistics: Any | None, images: Array
+    ) -> tuple[list[Array], Any]:
+        """As `embed`, with one vector an image for each block. The last are the final features."""
+        outputs, statistics = self.embed(params, statistics, images)
+        return [self.final(outputs)], statistics
 
     def whole(self) -> "Encoder":
         """The same encoder, run to its end so that it has final features."""
@@ -96,12 +113,14 @@ class Branch(abc.ABC):
     Attributes:
         augmented_output: the output of its encoders that it reads from augmented copies, if any.
         fine_tunes: whether it has an inner loop, which `with_loop` changes.
+        takes_padding: whether rows and columns of padding change nothing.
     """
 
     name: str
     encoders: tuple[Encoder, ...]
     augmented_output: ClassVar[str | None] = None
     fine_tunes: ClassVar[bool] = False
+    takes_padding: ClassVar[bool] = True
 
     def init(self, key: Array) -> dict:
         """Returns the branch's own meta-learned weights."""
@@ -127,6 +146,11 @@ class Branch(abc.ABC):
         """The number of classes that its own weights are for, if it has any."""
         return None
 
+    @property
+    def learns(self) -> bool:
+        """Whether it has weights of its own to meta-train."""
+        return bool(jax.tree.leaves(jax.eval_shape(self.init, jax.random.key(0))))
+
     def under(self, statistics: Normalization) -> "Branch":
         """The branch as it runs in a pipeline that normalises so."""
         return self
@@ -151,8 +175,12 @@ class Branch(abc.ABC):
         """All the views of the branch's encoders, side by side."""
         return jnp.concatenate([embedding[e.name]["views"] for e in self.encoders], axis=1)
 
+    def finals(self, embedding: Embedding) -> Array:
+        """Its encoders' final features, side by side."""
+        return jnp.concatenate([e.final(embedding[e.name]) for e in self.encoders], axis=1)
+
     def unit_finals(self, embedding: Embedding) -> Array:
-        """Its encoders' final features, each at unit length, side by side."""
+        """The same, with each encoder's at unit length."""
         return jnp.concatenate([unit(e.final(embedding[e.name])) for e in self.encoders], axis=1)
 
 

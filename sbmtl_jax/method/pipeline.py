@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sbmtl_jax.config import Count, spelt
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
 from sbmtl_jax.errors import InputError, check_choice
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
@@ -81,6 +82,11 @@ class Pipeline:
         return not self.head.fixed_ways and not any(b.fixed_ways for b in self.branches)
 
     @property
+    def takes_padding(self) -> bool:
+        """Whether padded images change nothing. A trunk that measures would count them."""
+        return self.statistics.has_fixed_trunks and all(b.takes_padding for b in self.branches)
+
+    @property
     def encoders(self) -> tuple[Encoder, ...]:
         return tuple({e.name: e for branch in self.branches for e in branch.encoders}.values())
 
@@ -92,12 +98,12 @@ class Pipeline:
     def frame_size(self) -> int:
         return int(self.image_size * self.zoom)
 
-    def check_episodes(self, ways: int, grouping: str = "single") -> None:
+    def check_episodes(self, ways: Count, grouping: str = "single") -> None:
         """Refuses episodes that a part cannot take."""
         if self.head.fixed_ways not in (None, ways):
             raise InputError(
-                f"This model's GNN takes exactly {self.head.fixed_ways} classes, not {ways}; "
-                "use a shipped model, or train one with --ways to match."
+                f"This model's GNN takes exactly {self.head.fixed_ways} classes, not "
+                f"{spelt(ways)}; use a shipped model, or train one with --ways to match."
             )
         if grouping != "single" and not self.head.takes_groups:
             raise InputError(f"--grouping={grouping} applies only to the paper's GNN; drop it.")

@@ -21,10 +21,15 @@ FAMILIES = {
 
 
 class Method(NamedTuple):
-    """A name for tables, and the function in `method` that rearranges a model's pipeline."""
+    """A name for tables, and the function in `method` that rearranges a model's pipeline.
+
+    Attributes:
+        transductive: whether it is nothing without the other queries.
+    """
 
     title: str
     function: str
+    transductive: bool = False
 
     @property
     def arrange(self) -> Callable[[Any], Any]:
@@ -36,8 +41,17 @@ METHODS = {
     "simpleshot": Method("SimpleShot", "baselines.simpleshot:arrange"),
     "logistic": Method("Logistic regression", "baselines.logistic:arrange"),
     "protonet": Method("ProtoNet", "baselines.protonet:arrange"),
+    "protonet_fwt": Method("ProtoNet+FWT", "baselines.protonet:with_noise"),
+    "metaopt": Method("MetaOpt", "baselines.metaopt:arrange"),
+    "bdcspn": Method("BD-CSPN", "baselines.bdcspn:BDCSPN.arrange", True),
+    "laplacianshot": Method("LaplacianShot", "baselines.bdcspn:LaplacianShot.arrange", True),
+    "ptmap": Method("PT-MAP", "baselines.ptmap:PTMAP.arrange", True),
+    "tim": Method("TIM", "baselines.tim:TIM.arrange", True),
+    "alpha_tim": Method("α-TIM", "baselines.tim:AlphaTIM.arrange", True),
     "ft_last1": Method("FT Last1", "paper.recipes:ft_last1"),
-    "transft": Method("TransFT", "paper.recipes:transft"),
+    "transft": Method("TransFT", "paper.recipes:transft", True),
+    "all_embed": Method("All Embed", "baselines.all_embed:arrange"),
+    "ims_f": Method("IMS-f", "baselines.ims:arrange"),
     "linear_mtl": Method("Linear MTL", "paper.recipes:linear_mtl"),
     "sbmtl": Method("SB-MTL", "paper.recipes:as_trained"),
 }
@@ -45,7 +59,7 @@ METHODS = {
 _SHARED_MODULES = (
     *("nets.transformer", "method.pipeline", "method.encoders", "method.softmax_sum"),
     *("method.paper.inner_loop", "method.paper.fine_tune", "method.paper.score_gnn"),
-    *("method.anyway.probe", "method.anyway.gnn"),
+    *("method.anyway.probe", "method.anyway.gnn", "method.baselines.transductive"),
 )
 
 

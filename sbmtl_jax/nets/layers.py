@@ -127,8 +127,10 @@ def spatial_mean(x: Array) -> Array:
 def moments(x: Array, mask: Array | None = None) -> tuple[Array, Array]:
     """Returns the mean and variance of each channel of x [..., N, C]."""
     mean = masked_mean(x, mask)
-    # The variance is least at the mean, so no gradient flows through it.
-    return mean, masked_mean(jnp.square(x - lax.stop_gradient(mean)[..., None, :]), mask)
+    # About a fixed centre, the gradient saves a pass. The last term is 0, but for its curvature.
+    centre = lax.stop_gradient(mean)
+    squares = masked_mean(jnp.square(x - centre[..., None, :]), mask)
+    return mean, squares - jnp.square(mean - centre)
 
 
 @on_a_cpu(cpu.shift_and_scale)

@@ -119,6 +119,7 @@ class Trunk(nn.Module):
     net: ResNet
     blocks: int
     precision: str = FULL
+    adapted: bool = False
 
     @nn.compact
     def __call__(self, x: Array) -> list[Array]:
@@ -129,7 +130,7 @@ class Trunk(nn.Module):
         else:
             maps = [Stem(self.net.width, self.precision, name="stem")(x)]
         for index in range(self.blocks):
-            maps.append(self.net.block(index, adapted=False, precision=self.precision)(maps[-1]))
+            maps.append(self.net.block(index, self.adapted, self.precision)(maps[-1]))
         return maps
 
 

@@ -52,13 +52,14 @@ class _Block(_Layer):
     layer_scale: bool
 
     @nn.compact
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, wanted: int | None = None) -> Array:
+        """Returns only the first `wanted` tokens, if that is given."""
         first, second = (
             self.param(name, nn.initializers.ones, x.shape[-1:]) if self.layer_scale else 1
             for name in ("gain1", "gain2")
         )
         y = nn.LayerNorm(self.epsilon, name="norm1")(x)
-        x += self.attend(y, y) * first
+        x = x[:, :wanted] + self.attend(y[:, :wanted], y) * first
         return x + self.perceptron(x) * second
 
 
@@ -113,26 +114,50 @@ class ViT(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array, precision: str = FULL) -> list[Tap]:
-        patches = dense(self.width, precision, "patches")(patchify(images, self.patch))
-        x = (patches + self._positions(patches.shape[1:])).reshape(images.shape[0], -1, self.width)
-        extras = self.class_token + self.registers
-        if extras:
-            x = jnp.concatenate([_for_each_image(self._extra_tokens(), images), x], axis=1)
-        if self.first_norm:
-            x = nn.LayerNorm(self.epsilon, name="first_norm")(x)
-
-        layer = (self.heads, self.hidden, self.activation, self.epsilon, precision)
+        x, side = self._tokens(images, precision), images.shape[1] // self.patch
         norm, taps = nn.LayerNorm(self.epsilon, name="norm"), []
         for index in range(self.depth):
-            x = _Block(*layer, self.layer_scale, name=f"block{index}")(x)
+            x = self._block(index, precision)(x)
             tokens = norm(x)
-            token = tokens[:, 0] if self.class_token else None
-            taps.append(Tap(tokens[:, extras:].reshape(patches.shape), token))
+            patches = tokens[:, -(side**2) :].reshape(-1, side, side, self.width)
+            taps.append(Tap(patches, tokens[:, 0] if self.class_token else None))
+        return [*taps[:-1], taps[-1]._replace(token=self._final(tokens, precision))]
 
-        final = tokens[:, 0] if self.class_token else _AttentionPool(*layer, name="pool")(tokens)
-        if self.projection:
-            final = dense(self.projection, precision, "projection")(final)
-        return [*taps[:-1], taps[-1]._replace(token=final)]
+    @nn.compact
+    def trunk(self, images: Array, blocks: int, precision: str) -> Array:
+        """The tokens after the first `blocks` blocks, [N, T, width]."""
+        x = self._tokens(images, precision)
+        for index in range(blocks):
+            x = self._block(index, precision)(x)
+        return x
+
+    @nn.compact
+    def top(self, x: Array, blocks: int, precision: str) -> Array:
+        """From the tokens before the last `blocks` blocks to the final features."""
+        for index in range(self.depth - blocks, self.depth):
+            is_last = index == self.depth - 1
+            x = self._block(index, precision)(x, 1 if is_last and self.class_token else None)
+        return self._final(nn.LayerNorm(self.epsilon, name="norm")(x), precision)
+
+    def _tokens(self, images: Array, precision: str) -> Array:
+        patches = dense(self.width, precision, "patches")(patchify(images, self.patch))
+        x = (patches + self._positions(patches.shape[1:])).reshape(images.shape[0], -1, self.width)
+        if self.class_token:
+            x = jnp.concatenate([_for_each_image(self._extra_tokens(), images), x], axis=1)
+        return nn.LayerNorm(self.epsilon, name="first_norm")(x) if self.first_norm else x
+
+    def _block(self, index: int, precision: str) -> _Block:
+        return _Block(*self._layer(precision), self.layer_scale, name=f"block{index}")
+
+    def _layer(self, precision: str) -> tuple[int, int, str, float, str]:
+        return self.heads, self.hidden, self.activation, self.epsilon, precision
+
+    def _final(self, tokens: Array, precision: str) -> Array:
+        if self.class_token:
+            x = tokens[:, 0]
+        else:
+            x = _AttentionPool(*self._layer(precision), name="pool")(tokens)
+        return dense(self.projection, precision, "projection")(x) if self.projection else x
 
     def _positions(self, shape: tuple[int, ...]) -> Array:
         normal, methods = nn.initializers.normal(0.02), jax.image.ResizeMethod

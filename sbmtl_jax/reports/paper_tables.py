@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from sbmtl_jax.reports import markdown, published
 from sbmtl_jax.reports.rows import Series, arrange
-from sbmtl_jax.reports.runs import METHOD_NAMES, Run, Setting
+from sbmtl_jax.reports.runs import METHOD_NAMES, Run, Setting, Span
 
 RELEASED_CODE_NOTE = (
     "‡ The paper describes one query a graph, but the authors' released code reads query labels "
@@ -16,10 +16,11 @@ _QUOTED_NOTE = (
 )
 _MULTI_SOURCE_NOTE = "All Embed and IMS-f train on several source domains."
 _ABLATION = ("linear_mtl", "sbmtl")
+_ONLY_IN_TABLE_2 = ("all_embed", "ims_f", "linear_mtl")
 
 
 def paper_setting(target: str, shots: int) -> Setting:
-    return Setting(published.TARGETS[target], published.WAYS, shots, "balanced")
+    return Setting(published.TARGETS[target], Span.of(published.WAYS), Span.of(shots), "balanced")
 
 
 def on_the_benchmark(runs: Iterable[Run]) -> list[Run]:
@@ -50,10 +51,12 @@ def paper_tables(runs: Sequence[Run]) -> str:
         return ""
     return markdown.paragraphs(
         "## Table 1: single source-domain models",
-        _accuracies(published.TABLE_1, [run for run in runs if run.method != "linear_mtl"]),
+        _accuracies(published.TABLE_1, [r for r in runs if r.method not in _ONLY_IN_TABLE_2]),
         "## Table 2: multi-model methods, and the effect of the GNN",
         _accuracies(
-            published.TABLE_2, [run for run in runs if run.method in _ABLATION], _MULTI_SOURCE_NOTE
+            published.TABLE_2,
+            [run for run in runs if run.method in (*_ONLY_IN_TABLE_2, "sbmtl")],
+            _MULTI_SOURCE_NOTE,
         ),
         "## Table 3: asymmetry ψ₀ × 100",
         _asymmetries("psi0", runs),

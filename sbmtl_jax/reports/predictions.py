@@ -1,20 +1,14 @@
 """The predictions as a CSV, and the quality of a classifier as text."""
 
 import csv
-import re
 from collections.abc import Sequence
 from typing import TextIO
 
 import numpy as np
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+from sbmtl_jax.outputs import as_text
+
 _SHOWN = 20
-
-
-def _as_text(cell: str, prefix: str = "'") -> str:
-    """Keeps a spreadsheet from running a cell. A plain number such as -1 is no formula."""
-    formula = cell.lstrip(" ").startswith(_FORMULA_STARTS) and not re.fullmatch(r"-[\d.]+", cell)
-    return prefix + cell if formula else cell
 
 
 class PredictionTable:
@@ -28,12 +22,12 @@ class PredictionTable:
 
     def add(self, path: str, probabilities: np.ndarray, unfamiliar: bool | None) -> None:
         numbers = probabilities.astype(float).round(6).tolist()
-        label = _as_text(self._classes[int(probabilities.argmax())])
+        label = as_text(self._classes[int(probabilities.argmax())])
         flag = "" if unfamiliar is None else int(unfamiliar)
-        self._write([_as_text(path, "./"), label, max(numbers), *numbers, flag, ""])
+        self._write([as_text(path, "./"), label, max(numbers), *numbers, flag, ""])
 
     def add_unreadable(self, path: str, reason: str) -> None:
-        self._write([_as_text(path, "./"), *[""] * (len(self._classes) + 3), _as_text(reason)])
+        self._write([as_text(path, "./"), *[""] * (len(self._classes) + 3), as_text(reason)])
 
 
 def expectation_text(expected: float, images: int) -> str:

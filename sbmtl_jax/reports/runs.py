@@ -23,18 +23,36 @@ _log = logging.getLogger(__name__)
 Estimate = tuple[float, float]
 
 
+class Span(NamedTuple):
+    """The ways or the shots of a run."""
+
+    fewest: int
+    most: int
+
+    @classmethod
+    def of(cls, count: int | str) -> "Span":
+        numbers = str(count).split("-")
+        return cls(int(numbers[0]), int(numbers[-1]))
+
+    def __str__(self) -> str:
+        return "-".join(map(str, dict.fromkeys(self)))
+
+
 class Setting(NamedTuple):
     """What runs must share for their accuracies to be compared."""
 
     data: str
-    ways: int
-    shots: int
+    ways: Span
+    shots: Span
     query_mix: str
 
-    def __str__(self) -> str:
-        ways = "" if self.ways == published.WAYS else f" {self.ways}-way"
+    @property
+    def task(self) -> str:
         mix = "" if self.query_mix == "balanced" else f", {self.query_mix} queries"
-        return f"{self.data}{ways} {self.shots}-shot{mix}"
+        return f"{self.ways}-way {self.shots}-shot{mix}"
+
+    def __str__(self) -> str:
+        return f"{self.data} {self.task.removeprefix(f'{published.WAYS}-way ')}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,6 +75,7 @@ class Run:
     augment: bool
     grouping: str
     reads_query_labels: bool
+    reads_other_queries: bool
     setting: Setting
     benchmark: str | None
     classes: int
@@ -96,7 +115,7 @@ def run_name(results: dict) -> str:
     return ", ".join([name, *(text for text in qualifiers if text and text not in name)])
 
 
-def _parse(source: Path, results: dict) -> Run:
+def parse_results(results: dict, source: Path = Path()) -> Run:
     config, data, model = results["config"], results["data"], results["model"]
     measures = {"accuracy": (float(results["accuracy"]), float(results["ci95"]))}
     for psi in ("psi0", "psi1"):
@@ -122,10 +141,11 @@ def _parse(source: Path, results: dict) -> Run:
         augment=bool(config["augment"]),
         grouping=str(config["grouping"]),
         reads_query_labels=reads_query_labels(results),
+        reads_other_queries=bool(model.get("reads_other_queries", config["transductive"])),
         setting=Setting(
             str(published.TARGETS.get(data["benchmark"], data["name"])),
-            int(config["ways"]),
-            int(config["shots"]),
+            Span.of(config["ways"]),
+            Span.of(config["shots"]),
             f"dirichlet({config['dirichlet_alpha']:g})" if mix == "dirichlet" else mix,
         ),
         benchmark=data["benchmark"],
@@ -164,7 +184,7 @@ def _read(path: Path, expected: bool) -> Run | None:
             "report it with the version of sbmtl that wrote it."
         )
     try:
-        return _parse(path, results)
+        return parse_results(results, path)
     except (KeyError, TypeError, ValueError):
         raise InputError(damaged) from None
 

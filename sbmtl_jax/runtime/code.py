@@ -48,10 +48,10 @@ def of_model(model: Model, episode: EpisodeConfig, augmented: bool = False) -> s
     """`of_own_parts`, for a whole episode."""
     size = model.pipeline.frame_size
     support, queries = (
-        jax.ShapeDtypeStruct((episode.ways * count, size, size, 3), np.uint8)
-        for count in (episode.shots, episode.queries)
+        jax.ShapeDtypeStruct((episode.most_ways * count, size, size, 3), np.uint8)
+        for count in (episode.most_shots, episode.queries)
     )
-    targets = np.eye(episode.ways, dtype=np.float32).repeat(episode.shots, axis=0)
+    targets = np.eye(episode.most_ways, dtype=np.float32).repeat(episode.most_shots, axis=0)
     return of_own_parts(
         _episode, (model.pipeline, augmented), model.weights, support, targets, queries
     )

@@ -122,14 +122,19 @@ def resident_bytes() -> int:
 
 
 def in_rounds(
-    function: Callable[[list], Any], items: Sequence, at_once: int, threads: int = 1
+    function: Callable[[list], Any],
+    items: Sequence,
+    at_once: int,
+    threads: int = 1,
+    shrink: bool = True,
 ) -> Iterator[tuple[list, Any]]:
     """Deals items to every device of every process, up to `at_once` each a round.
 
     `function` takes this process's items, and returns arrays with one row for each. Every process
-    gets each round's items with all their rows.
+    gets each round's items with all their rows. If it may `shrink`, few items make a small round.
     """
-    size = min(at_once, max(1, math.ceil(len(items) / jax.device_count()))) * jax.device_count()
+    needed = max(1, math.ceil(len(items) / jax.device_count()))
+    size = (min(at_once, needed) if shrink else at_once) * jax.device_count()
     rounds, share = list(chunked(items, size)), size // jax.process_count()
 
     def run(round_: list) -> Any:

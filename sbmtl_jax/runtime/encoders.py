@@ -1,10 +1,11 @@
-"""Pretrained encoders, from hub names, folders and files."""
+"""Encoders from hub names, folders, files and trained models."""
 
 import collections
 import dataclasses
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -66,40 +67,74 @@ def _read(pretrained: Pretrained) -> tuple[type, Loaded]:
 
 def load_encoders(sources: Sources) -> tuple[tuple[Encoder, ...], dict]:
     """Returns frozen encoders, each named for its network, and their variables by name."""
+    return _load(sources)[:2]
+
+
+def _load(sources: Sources) -> tuple[tuple[Encoder, ...], dict, float]:
+    """Also returns the zoom: that of trained models, if all the sources agree on it."""
     given = [sources] if isinstance(sources, str | os.PathLike) else sources
     listed = [os.fspath(source) for source in given]
     if not listed or not all(listed) or len(set(listed)) < len(listed):
         raise InputError("--encoders has a blank or a repeat; name each encoder once.")
-    encoders, variables, seen = [], {}, collections.Counter[str]()
+    encoders, variables, zooms, seen = [], {}, set(), collections.Counter[str]()
     for source in listed:
-        read = read_pretrained(source)
-        loaded, family = read.files.with_its_pixels(read.loaded), type(read.loaded.net).__name__
-        encoder = read.kind(
-            name=f"{family.lower()}{seen[family] or ''}",
-            source=source,
-            frozen=True,
-            net=loaded.net,
-            pixel_mean=loaded.mean,
-            pixel_deviation=loaded.deviation,
-            image_size=loaded.image_size,
-        )
-        expected = jax.eval_shape(encoder.init, jax.random.key(0))
-        if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, read.variables):
-            raise InputError(
-                f"The encoder {source} cannot be loaded: its tensors do not fit a plain {family} "
-                "of RGB images."
+        model = _trained_model(source)
+        zooms.add(model.pipeline.zoom if model else 1.0)
+        for encoder, own in _trained_encoders(model) if model else [_pretrained_encoder(source)]:
+            family = type(getattr(encoder, "net", encoder)).__name__.lower()
+            encoders.append(dataclasses.replace(encoder, name=f"{family}{seen[family] or ''}"))
+            variables[encoders[-1].name] = own
+            seen[family] += 1
+    return tuple(encoders), variables, zooms.pop() if len(zooms) == 1 else 1.0
+
+
+def _trained_model(source: str) -> Model | None:
+    from sbmtl_jax.runtime import model_file  # It imports this module.
+
+    return model_file.load_model(Path(source)) if model_file.is_ours(Path(source)) else None
+
+
+def _trained_encoders(model: Model) -> Iterator[tuple[Encoder, dict]]:
+    """Less any that is still as it was drawn, because its stage never ran."""
+    record, stages = model.training, set[str]()
+    while record:
+        stages, record = stages | set(record.get("stages", ())), record.get("earlier", {})
+    for encoder in model.pipeline.encoders:
+        trainers = {encoder.pretraining, *(() if encoder.frozen else ("meta",))}
+        if not (stages and encoder.pretraining) or stages & trainers:
+            size = encoder.image_size or model.pipeline.image_size
+            fixed = dataclasses.replace(
+                encoder.whole(), frozen=True, pretraining=None, image_size=size
             )
-        encoders.append(encoder)
-        variables[encoder.name] = read.variables
-        seen[family] += 1
-    return tuple(encoders), variables
+            yield fixed, model.weights["encoders"][encoder.name]
+
+
+def _pretrained_encoder(source: str) -> tuple[Encoder, dict]:
+    read = read_pretrained(source)
+    loaded = read.files.with_its_pixels(read.loaded)
+    encoder = read.kind(
+        name="",
+        source=source,
+        frozen=True,
+        net=loaded.net,
+        pixel_mean=loaded.mean,
+        pixel_deviation=loaded.deviation,
+        image_size=loaded.image_size,
+    )
+    expected = jax.eval_shape(encoder.init, jax.random.key(0))
+    if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, read.variables):
+        raise InputError(
+            f"The encoder {source} cannot be loaded: its tensors do not fit a plain "
+            f"{type(loaded.net).__name__} of RGB images."
+        )
+    return encoder, read.variables
 
 
 def with_encoders(model: Model, sources: Sources) -> Model:
     """The model's head, as it is, over other encoders."""
     if not model.pipeline.head.fits_any_encoders:
         raise InputError("This --model works only on its own encoders; drop it or --encoders.")
-    encoders, variables = load_encoders(sources)
+    encoders, variables, zoom = _load(sources)
     pipeline = anyway(encoders, model.pipeline.fine_tunes)
-    weights = {"encoders": variables, "head": model.weights["head"]}
-    return Model(dataclasses.replace(pipeline, head=model.pipeline.head), weights, model.training)
+    pipeline = dataclasses.replace(pipeline, head=model.pipeline.head, zoom=zoom)
+    return Model(pipeline, {"encoders": variables, "head": model.weights["head"]}, model.training)

@@ -36,7 +36,9 @@ def of_pixels(frames: Frames, used: Sequence[int], local: bool = True) -> Feed:
     return _resident(frames.load(used), used, local)
 
 
-def of_features(embedder: Embedder, frames: Frames, used: Sequence[int]) -> Feed:
+def of_features(
+    embedder: Embedder, frames: Frames, used: Sequence[int], local: bool = True
+) -> Feed:
     """The processes divide the embedding among them, if each can hold the whole result."""
     embed = functools.partial(embedder.embed_indices, frames)
     example = embed(used[:1])
@@ -50,7 +52,7 @@ def of_features(embedder: Embedder, frames: Frames, used: Sequence[int]) -> Feed
                 whole[done : done + len(images)] = part
             done += len(images)
             advance(len(images))
-    return _resident(table, used, local=True)
+    return _resident(table, used, local)
 
 
 def _room() -> int:

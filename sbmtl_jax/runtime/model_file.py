@@ -37,6 +37,20 @@ def is_intact(kind: str, path: Path) -> bool:
         return False
 
 
+def is_ours(path: Path) -> bool:
+    """Whether it is a file that sbmtl wrote, or the folder of one."""
+    try:
+        with safetensors.safe_open(_file_in(path), "numpy") as file:
+            return "sbmtl" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
+def _file_in(path: Path) -> Path:
+    path = path.expanduser()
+    return path / "model.safetensors" if path.is_dir() else path
+
+
 def write_file(path: Path, kind: str, header: dict, tree: dict) -> None:
     header = json.loads(json.dumps({"kind": kind, "version": FORMAT_VERSION, **header}))
     header["checksum"] = _checksum(header, tree)
@@ -133,7 +147,7 @@ def load_model(
     path = path.expanduser()
     if not path.exists():
         raise InputError(f"There is no model {name}; give {', '.join(SHIPPED_MODELS)} or a file.")
-    header, weights = read_file(path / "model.safetensors" if path.is_dir() else path, "model")
+    header, weights = read_file(_file_in(path), "model")
     if encoders is None:
         return unpack_model(header, weights, parts)
     pipeline = build(header["pipeline"], tuple(parts))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
-from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.frames import Frames, spare_memory
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.precision import FULL, MIXED
@@ -24,18 +24,21 @@ from sbmtl_jax.types import (
     Support,
 )
 
-_EMBEDDINGS_IN_MEMORY = 2**30
 # Of the trunks on a GPU. `make accelerators` holds the estimates against XLA's own.
 _BYTES_A_PIXEL = {FULL: 224, MIXED: 80}
 
 
 class Task(NamedTuple):
-    """An episode without its query labels: image indices, one-hot support labels and a key."""
+    """An episode without its query labels: image indices, one-hot support labels and a key.
+
+    The mask is false for queries that are padding.
+    """
 
     support: np.ndarray
     targets: np.ndarray
     queries: np.ndarray
     key: np.ndarray
+    query_mask: np.ndarray
 
 
 class Embedded(NamedTuple):
@@ -119,7 +122,7 @@ class Runner:
         self.pipeline, self.frames, self.augmentation = model.pipeline, frames, augmentation
         self.precision, self.weights = model.pipeline.precision, devices.replicate(model.weights)
         cached = model.pipeline.statistics.has_fixed_trunks
-        self.embedder = Embedder(model, _EMBEDDINGS_IN_MEMORY) if cached else None
+        self.embedder = Embedder(model, spare_memory()) if cached else None
         if augmentation or not cached:
             self._pixels = self._inputs = feed.of_pixels(frames, used)
         if self.embedder:
@@ -152,9 +155,11 @@ class Runner:
         support = Support(embedded.support, targets)
         return function((self.weights, pixels), support, sent, embedded.statistics, keys)
 
-    def score(self, pipeline: Pipeline, state: State, queries: Embedding) -> Evidence:
+    def score(
+        self, pipeline: Pipeline, tasks: Sequence[Task], state: State, queries: Embedding
+    ) -> Evidence:
         """Runs the branches of `pipeline`, which may be some of those that were adapted."""
-        mask = self._no_padding(queries)
+        mask = devices.shard(np.stack([task.query_mask for task in tasks]))
         function = devices.over_episodes(_score, (pipeline,), self.precision)
         scores: dict[str, Scores] = function(None, state, queries, mask)
         return Evidence(scores, state.targets, mask)
@@ -164,14 +169,11 @@ class Runner:
         return np.asarray(function(params, evidence))
 
     def predict(
-        self, pipeline: Pipeline, head: dict, state: State, queries: Embedding
+        self, pipeline: Pipeline, head: dict, state: State, queries: Embedding, mask: jax.Array
     ) -> np.ndarray:
         """`score` and `decide` in one, which can then take each query alone."""
         function = devices.over_episodes(_predict, (pipeline,), self.precision)
-        return np.asarray(function(head, state, queries, self._no_padding(queries)))
-
-    def _no_padding(self, queries: Embedding) -> jax.Array:
-        return devices.shard(np.ones(jax.tree.leaves(queries)[0].shape[:2], bool))
+        return np.asarray(function(head, state, queries, mask))
 
 
 def _send(source: feed.Feed, indices: list[np.ndarray]) -> Any:

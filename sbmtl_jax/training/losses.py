@@ -12,7 +12,7 @@ from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.parts import Encoder, Head
 from sbmtl_jax.method.pipeline import Pipeline
 from sbmtl_jax.nets.layers import masked_mean
-from sbmtl_jax.types import Evidence, Support, Weights
+from sbmtl_jax.types import Embedding, Evidence, Support, Weights
 
 _REGRET_WEIGHT, _SHARPNESS = 14, 4
 # The loss, the accuracy, and the statistics that each encoder measured.
@@ -26,6 +26,7 @@ class TrainingEpisode(NamedTuple):
     query_labels: Array
     groups: Array | None
     key: Array
+    query_mask: Array | None = None
 
 
 def cross_entropy(logits: Array, labels: Array, mask: Array | None = None) -> tuple[Array, Array]:
@@ -51,18 +52,15 @@ def supervised_loss(
 def query_loss(
     pipeline: Pipeline,
     weights: Weights,
-    support_frames: Array,
-    query_frames: Array,
+    support: Embedding,
+    queries: Embedding,
     episode: TrainingEpisode,
     key: Array,
-) -> Outcome:
+) -> tuple[Array, Array]:
     """Algorithm 1's outer loss: adapt to the support set, then classify the queries."""
-    support, queries, statistics = steps.embed_episode(
-        pipeline, weights, support_frames, query_frames
-    )
     state = steps.adapt(pipeline, weights, Support(support, episode.targets), key)
-    logits = steps.score(pipeline, weights, state, queries, groups=episode.groups)
-    return *cross_entropy(logits, episode.query_labels), statistics
+    logits = steps.score(pipeline, weights, state, queries, episode.query_mask, episode.groups)
+    return cross_entropy(logits, episode.query_labels, episode.query_mask)
 
 
 def episode_loss(
@@ -73,7 +71,24 @@ def episode_loss(
     count, size = len(episode.targets), pipeline.image_size
     support = augment(TRAINING, frames[:count], size, support_key)
     queries = augment(TRAINING, frames[count:], size, query_key)
-    return query_loss(pipeline, weights, support, queries, episode, key)
+    encoders = dict(weights["encoders"])
+    for i, encoder in enumerate(pipeline.encoders):
+        own = encoders[encoder.name]
+        params = encoder.for_training(own["params"], jax.random.fold_in(support_key, i))
+        encoders[encoder.name] = own | {"params": params}
+    weights = weights | {"encoders": encoders}
+    labelled, asked, statistics = steps.embed_episode(pipeline, weights, support, queries)
+    return *query_loss(pipeline, weights, labelled, asked, episode, key), statistics
+
+
+def embedded_loss(
+    pipeline: Pipeline, weights: Weights, embedding: Embedding, episode: TrainingEpisode
+) -> Outcome:
+    """`query_loss` on the cached outputs of frozen trunks. The support set's rows come first."""
+    count, key = len(episode.targets), jax.random.wrap_key_data(episode.key)
+    support = jax.tree.map(lambda x: x[:count], embedding)
+    queries = jax.tree.map(lambda x: x[count:], embedding)
+    return *query_loss(pipeline, weights, support, queries, episode, key), {}
 
 
 def head_loss(head: Head, weights: Weights, _: None, example: tuple[Evidence, Array]) -> Outcome:

@@ -8,10 +8,11 @@ from sbmtl_jax.method.pipeline import Pipeline
 
 # These make a pipeline, so a model that is given has settled them.
 SHAPING = ("method", "depths", "width", "adapted_blocks", "encoders")
-INNER_LOOP = ("inner_optimizer", "inner_learning_rate")
+INNER_LOOP = ("inner_optimizer", "inner_learning_rate", "block_share")
 _OF_A_STAGE = {
     **{f"{stage}_steps": stage for stage in STAGES},
     **{"batch_size": "supervised", "warm_start": "episodic", "head_episodes": "head"},
+    "second_order": "meta",
 }
 
 
@@ -32,8 +33,10 @@ def idle_settings(
         add(f"with --method={config.method}", "adapted_blocks", *INNER_LOOP)
         if config.method in SHIPPED_MODELS:
             add(f"with --method={config.method}, whose encoders are pretrained", "depths", "width")
+    elif not model_given and config.encoders:
+        add("with --encoders", "depths", "width")
     if not pipeline.fine_tunes:
-        add("for a model with no fine-tuning", "inner_epochs", *INNER_LOOP)
+        add("for a model with no fine-tuning", "inner_epochs", "second_order", *INNER_LOOP)
     elif not {"meta", "head"} & set(stages):
         add("without the meta or head stage", "inner_epochs")
     if set(stages) == {"supervised"}:

@@ -1,5 +1,6 @@
 """The stages that read images: both pre-trainings and meta transfer-learning."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -9,8 +10,8 @@ import jax
 import numpy as np
 
 from sbmtl_jax.config import STAGES, TrainConfig
-from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
-from sbmtl_jax.data.frames import Frames
+from sbmtl_jax.data.episodes import EpisodeSampler, Shape, query_groups
+from sbmtl_jax.data.frames import Frames, spare_memory
 from sbmtl_jax.evaluation.episodes import (
     Variant,
     in_pixel_order,
@@ -23,16 +24,19 @@ from sbmtl_jax.method.baselines.protonet import protonet
 from sbmtl_jax.method.paper.recipes import feature_gnn
 from sbmtl_jax.method.parts import Encoder
 from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
-from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime import devices, feed
+from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.runner import Runner, episode_bytes, episode_key
 from sbmtl_jax.training import losses
-from sbmtl_jax.training.trainer import Stage
+from sbmtl_jax.training.trainer import VALIDATION, Stage
 from sbmtl_jax.types import Weights
 
 # Above this many shots, the paper's meta-training fine-tunes for 5 epochs.
 _MANY_SHOTS, _MANY_SHOT_EPOCHS = 20, 5
 # A training episode holds about this many times a test episode's memory.
 _GRADIENT_MEMORY = 4
+# At second order it also keeps each inner step's weights and moments.
+_SECOND_ORDER_MEMORY = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,14 @@ class Training:
         (encoder,) = (e for e in self.pipeline.encoders if e.pretraining == stage)
         return encoder
 
-    def validator(self, pipeline: Pipeline) -> Callable[[Weights], float] | None:
+    def pixels(self) -> feed.Feed:
+        return feed.of_pixels(self.frames, range(len(self.frames.data)), local=False)
+
+    def features(self, model: Model) -> feed.Feed:
+        embedder = Embedder(model, spare_memory())
+        return feed.of_features(embedder, self.frames, range(len(self.frames.data)), local=False)
+
+    def validator(self, pipeline: Pipeline) -> Callable[[Weights], dict[str, float]] | None:
         if self.validation is None:
             return None
         config, frames = self.config, self.validation
@@ -61,17 +72,18 @@ class Training:
 
         used = used_images(sampler, config.validation_episodes)
 
-        def validate(weights: Weights) -> float:
+        def validate(weights: Weights) -> dict[str, float]:
             runner = Runner(Model(pipeline, weights, {}), frames, used)
             variant = Variant(pipeline, weights.get("head", {}), sampler, grouping)
             indices, at_once = range(config.validation_episodes), config.episodes_at_once
-            right = [
-                logits.argmax(axis=1) == in_pixel_order(sampler(index), frames).query_labels
-                for index, (logits,) in predict_episodes(
-                    runner, [variant], indices, config.seed, at_once
-                )
-            ]
-            return 100 * float(np.mean(right))
+            domains, by_domain = frames.data.domains, collections.defaultdict(list)
+            for index, (x,) in predict_episodes(runner, [variant], indices, config.seed, at_once):
+                episode = in_pixel_order(sampler(index), frames)
+                accuracy = 100 * np.mean(x.argmax(axis=1) == episode.query_labels)
+                by_domain[domains[episode.classes[0]] if domains else ""].append(accuracy)
+            means = {name: float(np.mean(x)) for name, x in sorted(by_domain.items())}
+            each = {f"{VALIDATION}/{name}": mean for name, mean in means.items() if name}
+            return {VALIDATION: float(np.mean(list(means.values()))), **each}
 
         return validate
 
@@ -101,12 +113,12 @@ def supervised_stage(run: Training, weights: Weights) -> Stage:
         functools.partial(losses.supervised_loss, encoder, size),
         run.validator(prototypes),
         _GRADIENT_MEMORY * episode_bytes(prototypes, 0, batch),
-        run.frames,
+        run.pixels,
     )
 
 
 def episodic_stage(run: Training, weights: Weights) -> Stage:
-    ways, encoder = run.config.episode.ways, run.pretrained_by("episodic")
+    ways, encoder = run.config.episode.most_ways, run.pretrained_by("episodic")
     pipeline = feature_gnn(encoder, ways, run.pipeline.image_size)
     origin = run.pretrained_by("supervised") if run.config.warm_start else encoder
     start = {encoder.name: weights["encoders"][origin.name]}
@@ -118,8 +130,10 @@ def meta_stage(run: Training, weights: Weights) -> Stage:
     config, pipeline = run.config, run.pipeline
     if config.inner_epochs is not None:
         pipeline = edits.with_inner_epochs(pipeline, config.inner_epochs)
-    elif config.episode.shots > _MANY_SHOTS:
+    elif config.episode.most_shots > _MANY_SHOTS:
         pipeline = edits.with_loop(pipeline, epochs=_MANY_SHOT_EPOCHS)
+    if config.second_order:
+        pipeline = edits.with_loop(pipeline, second_order=True)
     return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)
 
 
@@ -129,27 +143,30 @@ def _on_episodes(
     config, seed = run.config, run.seed(name)
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
 
+    largest = Shape.largest(config.episode)
+    shape = largest if config.episode.varies or run.frames.data.domains else None
+
     def draw(index: int) -> tuple:
         episode = sampler(index)
-        task, groups = (
-            make_task(episode, seed, index),
-            query_groups(episode, config.grouping, seed, index),
-        )
-        rest = losses.TrainingEpisode._make((task.targets, episode.query_labels, groups, task.key))
-        return np.concatenate([task.support, task.queries]), rest
+        task = make_task(episode, seed, index, shape)
+        labels = np.resize(episode.query_labels, len(task.queries))
+        groups = query_groups(episode, config.grouping, seed, index)
+        rest = (task.targets, labels, groups, task.key, task.query_mask if shape else None)
+        return np.concatenate([task.support, task.queries]), losses.TrainingEpisode._make(rest)
 
     encoders = [f"encoders/{e.name}/params" for e in pipeline.encoders if not e.frozen]
-    ways, shots, queries = config.episode.ways, config.episode.shots, config.episode.queries
+    memory = _SECOND_ORDER_MEMORY if config.second_order and name == "meta" else _GRADIENT_MEMORY
+    cached = pipeline.statistics.has_fixed_trunks and not encoders
     return Stage(
         name,
         steps,
         weights,
         (*encoders, "branches", "head"),
         draw,
-        functools.partial(losses.episode_loss, pipeline),
+        functools.partial(losses.embedded_loss if cached else losses.episode_loss, pipeline),
         run.validator(pipeline),
-        _GRADIENT_MEMORY * episode_bytes(pipeline, ways * shots, ways * queries),
-        run.frames,
+        memory * episode_bytes(pipeline, largest.support, largest.queries),
+        functools.partial(run.features, Model(pipeline, weights, {})) if cached else run.pixels,
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import jax
 import numpy as np
 
-from sbmtl_jax.data.episodes import EpisodeSampler, query_groups
+from sbmtl_jax.data.episodes import EpisodeSampler, Shape, query_groups
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.evaluation.episodes import make_task
 from sbmtl_jax.files import fingerprint
@@ -36,7 +36,7 @@ def head_stage(run: Training, weights: Weights) -> Stage:
     model = Model(pipeline, weights, {})
     draw = (_fixed_examples if pipeline.head.fixed_ways else _varied_examples)(run, model)
     loss = functools.partial(losses.head_loss, pipeline.head)
-    size = head_bytes(config.episode.ways * config.episode.shots)
+    size = head_bytes(Shape.largest(config.episode).support)
     validate = run.validator(pipeline)
     return Stage(
         "head",
@@ -54,22 +54,23 @@ def _fixed_examples(run: Training, model: Model) -> Callable[[int], Example]:
     config, seed = run.config, run.seed("head")
     sampler = EpisodeSampler(run.frames.data, config.episode, seed)
     episodes = [sampler(index) for index in range(config.head_episodes)]
-    tasks = [make_task(episode, seed, index) for index, episode in enumerate(episodes)]
+    shape = Shape(*np.max([episode.shape for episode in episodes], axis=0).tolist())
+    tasks = [make_task(episode, seed, index, shape) for index, episode in enumerate(episodes)]
     stored = stored_scores(run, model, tasks)
 
     def draw(index: int) -> Example:
         rng = np.random.default_rng([seed, index, 2])
         chosen = rng.integers(len(episodes))
         # Renaming the classes makes many episodes of one.
-        order = rng.permutation(config.episode.ways)
+        order = rng.permutation(shape.ways)
         scores = {
             name: s._replace(support=s.support[:, order], queries=s.queries[:, order])
             for name, s in stored[chosen].items()
         }
         labels = np.argsort(order).astype(np.int32)[episodes[chosen].query_labels]
         groups = query_groups(episodes[chosen], config.grouping, seed, index)
-        arrays = (scores, tasks[chosen].targets[:, order], np.ones(len(labels), bool), groups)
-        return Evidence._make(arrays), labels
+        arrays = (scores, tasks[chosen].targets[:, order], tasks[chosen].query_mask, groups)
+        return Evidence._make(arrays), np.resize(labels, shape.queries)
 
     return draw
 
@@ -150,7 +151,8 @@ def _compute(model: Model, frames: Frames, tasks: dict[int, Task]) -> Iterator[t
     def score(indices: list[int]) -> Scores:
         batch = [tasks[index] for index in indices]
         embedded = runner.embed(batch)
-        evidence = runner.score(model.pipeline, runner.adapt(batch, embedded), embedded.queries)
+        state = runner.adapt(batch, embedded)
+        evidence = runner.score(model.pipeline, batch, state, embedded.queries)
         (scores,) = evidence.scores.values()
         return scores
 

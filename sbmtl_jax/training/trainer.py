@@ -14,10 +14,11 @@ from flax import traverse_util
 from jax import Array, lax
 
 from sbmtl_jax.config import TrainConfig
-from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.runtime import devices, feed
+from sbmtl_jax.runtime import devices
+from sbmtl_jax.runtime.feed import Feed, receive
 from sbmtl_jax.types import Weights
 
+VALIDATION = "validation_accuracy"
 _STATISTICS_MOMENTUM = 0.9
 MOST_STEPS_AT_ONCE = 50
 # A dispatch's work, in the bytes that its episodes need: a few seconds' worth.
@@ -34,9 +35,10 @@ class Stage:
         weights: where the stage starts.
         trained: the paths that it trains, such as "head" or "encoders/episodic/params".
         draw: from an index to the images of one episode or supervised batch, and its other arrays.
-        loss: from weights, the images' frames and those arrays to the loss, the accuracy, and the
+        loss: from weights, what `feed` gives and those arrays to the loss, the accuracy, and the
             statistics that were measured, by encoder.
-        validate: from weights to accuracy on held-out classes, in percent.
+        validate: from weights to accuracy on held-out classes, in percent, by name.
+        feed: makes the source of the images' frames or features, if it reads any.
     """
 
     name: str
@@ -45,9 +47,9 @@ class Stage:
     trained: tuple[str, ...]
     draw: Callable[[int], Any]
     loss: Callable[[Weights, Any, Any], tuple[Array, Array, dict]]
-    validate: Callable[[Weights], float] | None
+    validate: Callable[[Weights], dict[str, float]] | None
     episode_bytes: int
-    frames: Frames | None = None
+    feed: Callable[[], Feed] = lambda: Feed(lambda _: None)
 
 
 def _flatten(tree: dict) -> Flat:
@@ -146,11 +148,9 @@ class Trainer:
         return devices.replicate(self._fixed, local=False), self._feed.table
 
     @functools.cached_property
-    def _feed(self) -> feed.Feed:
+    def _feed(self) -> Feed:
         """Made on first use, which a finished stage never comes to."""
-        if (frames := self.stage.frames) is None:
-            return feed.Feed(lambda _: None)
-        return feed.of_pixels(frames, range(len(frames.data)), local=False)
+        return self.stage.feed()
 
     def _steps(self, state: dict, shared: tuple, block: Block) -> tuple[dict, Array]:
         def step(index: Any, carry: tuple) -> tuple:
@@ -174,7 +174,7 @@ class Trainer:
         def total(params: Flat) -> tuple[Array, Any]:
             weights = _unflatten(params, fixed, state["statistics"])
             outcomes = devices.for_each(
-                lambda x: self.stage.loss(weights, feed.receive(table, x[0]), x[1]),
+                lambda x: self.stage.loss(weights, receive(table, x[0]), x[1]),
                 (images, arrays),
             )
             sums = jax.tree.map(

@@ -23,14 +23,23 @@ class Pool(NamedTuple):
     labels: np.ndarray
 
 
-def draw_pool(data: ImageSet, most: EpisodeConfig, seed: int, index: int) -> Pool:
-    """Has up to `most.ways` classes, with up to `most.shots` shots each."""
-    rng = np.random.default_rng([seed, index])
-    ways = min(most.ways, 5) if rng.random() < 0.5 else int(rng.integers(2, most.ways + 1))
-    shots = np.full(ways, min(rng.choice(_SHOTS), most.shots, max(1, _MOST_SUPPORT // ways)))
+def draw_pool(data: ImageSet, config: EpisodeConfig, seed: int, index: int) -> Pool:
+    """Its ways and shots lie in the ranges of `config`, where one number is the most."""
+    rng, domains = np.random.default_rng([seed, index]), list(data.classes_by_domain.values())
+    classes = domains[index % len(domains)]
+    fewest_ways = config.ways[0] if isinstance(config.ways, tuple) else 2
+    fewest_shots = config.shots[0] if isinstance(config.shots, tuple) else 1
+    most_ways = min(config.most_ways, len(classes))
+    if rng.random() < 0.5:
+        ways = int(np.clip(5, fewest_ways, most_ways))
+    else:
+        ways = int(rng.integers(fewest_ways, most_ways + 1))
+    spare = np.bincount(data.labels)[classes].min() - config.queries
+    most_shots = min(config.most_shots, spare, _MOST_SUPPORT // ways)
+    shots = np.full(ways, max(fewest_shots, min(rng.choice(_SHOTS), most_shots)))
     if rng.random() < 0.2:
-        shots = rng.integers(1, shots + 1)
-    members = _draw_classes(data, ways, rng)
+        shots = rng.integers(fewest_shots, shots + 1)
+    members = _draw_classes(data, classes, ways, rng)
     support = np.concatenate([images[:n] for images, n in zip(members, shots, strict=True)])
     # The first class gets more, so that an example can be all of one class.
     wanted = [_POOL_QUERIES // 3, *[2 * _POOL_QUERIES // 3 // (ways - 1)] * (ways - 1)]
@@ -38,16 +47,21 @@ def draw_pool(data: ImageSet, most: EpisodeConfig, seed: int, index: int) -> Poo
     labels = np.arange(ways, dtype=np.int32).repeat([len(images) for images in queries])
     shuffle = rng.permutation(len(labels))
 
-    targets = np.zeros((max(16, 2 ** (len(support) - 1).bit_length()), most.ways), np.float32)
+    targets = np.zeros(
+        (max(16, 2 ** (len(support) - 1).bit_length()), config.most_ways), np.float32
+    )
     targets[np.arange(len(support)), np.arange(ways).repeat(shots)] = 1
     padded = np.resize(np.concatenate(queries)[shuffle], _POOL_QUERIES)
-    task = Task(np.resize(support, len(targets)), targets, padded, episode_key(seed, index))
+    key, everything = episode_key(seed, index), np.ones(_POOL_QUERIES, bool)
+    task = Task(np.resize(support, len(targets)), targets, padded, key, everything)
     return Pool(task, labels[shuffle])
 
 
-def _draw_classes(data: ImageSet, ways: int, rng: np.random.Generator) -> list[np.ndarray]:
+def _draw_classes(
+    data: ImageSet, classes: np.ndarray, ways: int, rng: np.random.Generator
+) -> list[np.ndarray]:
     """Each class's images, shuffled. Some classes are mixtures, and some overlap."""
-    order = rng.permutation(len(data.classes))
+    order = rng.permutation(classes)
     parts = min(rng.choice([1, 1, 1, 1, 2, 3]), len(order) // ways)
     members = [
         np.flatnonzero(np.isin(data.labels, order[c::ways][: rng.integers(1, parts + 1)]))

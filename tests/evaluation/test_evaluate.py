@@ -80,9 +80,6 @@ def test_sharing_an_adaptation_changes_no_result(folder, tmp_path):
     np.testing.assert_array_equal(answers(tmp_path / "alone"), answers(runs[1].out))
     assert [r["reads_query_labels"] for r in results] == [False, False, True]
     assert len({r["fingerprints"]["episodes"] for r in results}) == 1
-    other = Evaluation(dataclasses.replace(CONFIG, method="transft"), model, tmp_path / "other")
-    with pytest.raises(ValueError, match="cannot share"):
-        evaluate_together(data, [runs[0], other])
 
 
 def command(folder, model, out, episodes=7):
@@ -151,7 +148,7 @@ def test_augmentation_changes_the_adaptation_and_is_keyed(folder, paper_file, tm
         (["--grouping=by_label", "--query_mix=dirichlet"], "needs as many queries"),
         (["--grouping=by_label", "--transductive=false"], "drop --transductive=false"),
         (["--dirichlet_alpha=1"], "does nothing without"),
-        (["--method=protonet"], "needs a model from"),
+        (["--method=protonet_fwt"], "needs a model from"),
         (["--model=nothing"], "no model nothing"),
         (["--shot=1"], "Did you mean: shots"),
         (["--method=svm"], "use simpleshot, logistic"),

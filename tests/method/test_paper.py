@@ -1,14 +1,17 @@
 """The paper's pipeline: its gradient, its batching, and an independent implementation."""
 
+import dataclasses
 import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.paper.inner_loop import draw_batches
+from sbmtl_jax.method.softmax_sum import SoftmaxSum
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.training.losses import TrainingEpisode, cross_entropy, query_loss
 from sbmtl_jax.types import Support
@@ -42,9 +45,12 @@ def exact():
 @functools.partial(jax.jit, static_argnums=0)
 def meta_gradient(pipeline, weights):
     rest = TrainingEpisode(TARGETS, QUERY_LABELS, None, None)
-    return jax.value_and_grad(lambda w: query_loss(pipeline, w, *episode()[::2], rest, KEY)[0])(
-        weights
-    )
+
+    def loss(weights):
+        support, queries, _ = steps.embed_episode(pipeline, weights, *episode()[::2])
+        return query_loss(pipeline, weights, support, queries, rest, KEY)[0]
+
+    return jax.value_and_grad(loss)(weights)
 
 
 def test_vmap_equals_a_loop_over_episodes(exact):
@@ -79,6 +85,25 @@ def test_the_meta_gradient_is_the_query_gradient_at_the_adapted_weights(exact):
     assert_close(gradient["branches"]["episodic"], expected["classifier"], 1e-7)
     assert all(np.any(x) for x in jax.tree.leaves([first["stem"], first["block0"]]))
     assert not any(np.any(x) for x in jax.tree.leaves(gradient["encoders"]["supervised"]))
+
+
+def test_the_second_order_gradient_equals_finite_differences(exact):
+    pipeline, weights = exact
+    pipeline = edits.with_branches(pipeline, "episodic")
+    pipeline = dataclasses.replace(pipeline, head=SoftmaxSum())
+    first = edits.with_loop(pipeline, epochs=2)
+    second = edits.with_loop(first, second_order=True)
+    direction = tiny.shaken(optax.tree.zeros_like(weights))
+
+    def slope(pipeline):
+        return float(optax.tree.vdot(meta_gradient(pipeline, weights)[1], direction))
+
+    above, below = (
+        meta_gradient(second, optax.tree.add_scale(weights, step, direction))[0]
+        for step in (1e-8, -1e-8)
+    )
+    assert slope(second) == pytest.approx(float(above - below) / 2e-8, rel=1e-4)
+    assert slope(first) != pytest.approx(slope(second), rel=1e-2)
 
 
 def test_an_episode_and_its_meta_gradient_agree_with_pytorch(exact):

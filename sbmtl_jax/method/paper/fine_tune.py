@@ -4,13 +4,20 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from sbmtl_jax.method.paper.inner_loop import InnerLoop, fine_tune
-from sbmtl_jax.method.parts import Branch, hide_absent_classes, support_mask
-from sbmtl_jax.nets.layers import apply_normalized
+from sbmtl_jax.fields import later
+from sbmtl_jax.method.paper.inner_loop import (
+    InnerLoop,
+    batch_loss,
+    fine_tune,
+    linear,
+    zero_classifier,
+)
+from sbmtl_jax.method.parts import Branch, support_mask
 from sbmtl_jax.types import Embedding, Normalization, Scores, Support, Weights
 
 _MOST_STEPS_FOR_A_FOLDER = 300
@@ -40,12 +47,15 @@ class FineTune(Branch):
         learned_ways: the classes of its meta-learned classifier. Without one, or on another
             number of classes, the classifier starts at zero, which favours no class.
         statistics: of the adapted blocks. If None, the pipeline's.
+        offset_unit: if not 0, the blocks start from the encoder's weights plus this times a
+            meta-learned offset. A frozen encoder then keeps its cache, and serves other branches.
     """
 
     encoders: tuple[Any]
     loop: InnerLoop = InnerLoop()
     learned_ways: int | None = None
     statistics: Normalization | None = None
+    offset_unit: float = later(0.0)
     augmented_output = "maps"
     fine_tunes = True
 
@@ -77,11 +87,15 @@ class FineTune(Branch):
         return Tuned(**stored)
 
     def init(self, key: Array) -> dict:
-        if self.learned_ways is None:
-            return {}
-        shape = (self.encoders[0].features, self.learned_ways)
-        kernel = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")(key, shape)
-        return {"kernel": kernel, "bias": jnp.zeros(self.learned_ways)}
+        (encoder,), weights = self.encoders, {}
+        if self.offset_unit:
+            shapes = encoder.top_params(jax.eval_shape(encoder.init, key)["params"])
+            weights["offset"] = optax.tree.zeros_like(shapes)
+        if self.learned_ways:
+            uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+            weights["kernel"] = uniform(key, (encoder.features, self.learned_ways))
+            weights["bias"] = jnp.zeros(self.learned_ways)
+        return weights
 
     def adapt(self, weights: Weights, support: Support, key: Array) -> Tuned:
         (encoder,) = self.encoders
@@ -90,13 +104,12 @@ class FineTune(Branch):
         if support.augmented is not None:
             loop = dataclasses.replace(loop, epochs=loop.augmented_epochs)
             examples.append(support.augmented[encoder.name]["maps"])
-        inputs = lax.stop_gradient(jnp.concatenate(examples))
+        inputs = jnp.concatenate(examples)
+        inputs = inputs if loop.second_order else lax.stop_gradient(inputs)
         labels = jnp.tile(targets, (len(inputs) // len(maps), 1))
 
         def loss(params: dict, batch: Array) -> Array:
-            logits, _ = self.logits(params, None, inputs[batch])
-            logits = hide_absent_classes(logits, targets)
-            return optax.softmax_cross_entropy(logits, labels[batch]).mean()
+            return batch_loss(self.logits(params, None, inputs[batch])[0], labels, batch)
 
         params = fine_tune(loop, loss, self.initial_params(weights, support), labels, key)
         mask = support_mask(targets)
@@ -117,21 +130,18 @@ class FineTune(Branch):
 
     def initial_params(self, weights: Weights, support: Support) -> dict:
         (encoder,) = self.encoders
-        blocks = encoder.top.select(weights["encoders"][encoder.name]["params"])
-        ways, dtype = support.targets.shape[1], support.targets.dtype
-        if ways == self.learned_ways:
-            classifier = weights["branches"][self.name]
-        else:
-            kernel = jnp.zeros((encoder.features, ways), dtype)
-            classifier = {"kernel": kernel, "bias": jnp.zeros(ways, dtype)}
-        return {
-            "blocks": lax.stop_gradient(blocks) if encoder.frozen else blocks,
-            "classifier": classifier,
-        }
+        blocks = encoder.top_params(weights["encoders"][encoder.name]["params"])
+        blocks = lax.stop_gradient(blocks) if encoder.frozen else blocks
+        own = weights.get("branches", {}).get(self.name)
+        if self.offset_unit:
+            blocks = optax.tree.add_scale(blocks, self.offset_unit, own["offset"])
+        classifier = zero_classifier(encoder.features, support.targets)
+        if support.targets.shape[1] == self.learned_ways:
+            classifier = {name: own[name] for name in classifier}
+        return {"blocks": blocks, "classifier": classifier}
 
     def logits(
         self, params: dict, statistics: Any | None, maps: Array, mask: Array | None = None
     ) -> tuple[Array, Any]:
-        top = self.encoders[0].top
-        features, statistics = apply_normalized(top, params["blocks"], statistics, maps, mask)
-        return features @ params["classifier"]["kernel"] + params["classifier"]["bias"], statistics
+        features, statistics = self.encoders[0].run_top(params["blocks"], statistics, maps, mask)
+        return linear(params["classifier"], features), statistics

@@ -10,6 +10,8 @@ import optax
 from jax import Array, lax
 
 from sbmtl_jax.errors import check_choice
+from sbmtl_jax.fields import advisory, later
+from sbmtl_jax.method.parts import hide_absent_classes
 
 # A class smaller than the rest is repeated to fill its share, but at most this many times over.
 _MOST_OVERSAMPLING = 4
@@ -25,6 +27,8 @@ class InnerLoop:
         augmented_epochs: in place of `epochs` when there are augmented copies.
         clean_copies: how often an epoch holds each unaugmented image.
         max_steps: a cap, so that a large support set stays affordable.
+        block_share: the encoder's learning rate, as a share of the classifier's.
+        second_order: whether a gradient passes through the steps.
     """
 
     optimizer: str = "adam"
@@ -34,6 +38,8 @@ class InnerLoop:
     augmented_epochs: int = 5
     clean_copies: int = 1
     max_steps: int | None = None
+    block_share: float = later(1.0)
+    second_order: bool = advisory(False)
 
     def __post_init__(self) -> None:
         check_choice("optimizer", self.optimizer, ("adam", "sgd", "benchmark"))
@@ -46,10 +52,18 @@ class InnerLoop:
         return (min if isinstance(steps, int) else jnp.minimum)(steps, self.max_steps)
 
 
+BENCHMARK_LOOP = InnerLoop("benchmark", 0.01, batch_size=4, epochs=100, augmented_epochs=100)
+
+
 def make_optimizer(loop: InnerLoop) -> optax.GradientTransformation:
     """For parameters {"blocks": ..., "classifier": ...}."""
-    if loop.optimizer == "adam":
-        return optax.adam(loop.learning_rate)
+    slower = optax.masked(optax.scale(loop.block_share), {"blocks": True, "classifier": False})
+    return optax.chain(_optimizer(loop), slower)
+
+
+def _optimizer(loop: InnerLoop) -> optax.GradientTransformation:
+    if loop.optimizer == "adam":  # A square root has no derivative at zero.
+        return optax.adam(loop.learning_rate, eps_root=1e-16 if loop.second_order else 0)
     if loop.optimizer == "sgd":
         return optax.sgd(loop.learning_rate)
     # Dampened momentum is a moving average that starts at the first gradient.
@@ -78,12 +92,28 @@ def draw_batches(loop: InnerLoop, targets: Array, key: Array) -> Array:
     return (earliest // len(passes)).reshape(steps, loop.batch_size)
 
 
+def zero_classifier(features: int, targets: Array) -> dict:
+    """It favours no class."""
+    shape, dtype = (features, targets.shape[1]), targets.dtype
+    return {"kernel": jnp.zeros(shape, dtype), "bias": jnp.zeros(shape[1], dtype)}
+
+
+def linear(classifier: dict, features: Array) -> Array:
+    return features @ classifier["kernel"] + classifier["bias"]
+
+
+def batch_loss(logits: Array, targets: Array, batch: Array) -> Array:
+    """Of the logits of the rows `batch` of targets [N, W]."""
+    return optax.softmax_cross_entropy(hide_absent_classes(logits, targets), targets[batch]).mean()
+
+
 def fine_tune(
     loop: InnerLoop, loss: Callable[[Any, Array], Array], params: Any, targets: Array, key: Array
 ) -> Any:
     """Minimises `loss(params, batch indices)`, and returns the adapted parameters.
 
-    To `jax.grad` the result is the identity in `params`, which is first-order MAML.
+    Unless the loop is of second order, the result is to `jax.grad` the identity in `params`, which
+    is first-order MAML.
     """
     optimizer = make_optimizer(loop)
     batches = draw_batches(loop, targets, key)
@@ -95,6 +125,9 @@ def fine_tune(
         updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
         return (optax.tree.add_scale(params, counts, updates), state), None
 
+    if loop.second_order:  # Each step is recomputed, so only its weights and moments are kept.
+        start = (params, optimizer.init(params))
+        return lax.scan(jax.checkpoint(step, prevent_cse=False), start, (batches, counts))[0][0]
     start = lax.stop_gradient(params)
     (adapted, _), _ = lax.scan(step, (start, optimizer.init(start)), (batches, counts))
     return jax.tree.map(lambda p, adapted: p + lax.stop_gradient(adapted - p), params, adapted)

@@ -1,14 +1,15 @@
 """The paper's model, what it is pre-trained under, and the methods that its weights also serve."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from jax import Array
 
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.method.edits import trainable
+from sbmtl_jax.method.edits import at_their_own_sizes, trainable
 from sbmtl_jax.method.encoders import ResNetEncoder
 from sbmtl_jax.method.paper.fine_tune import FineTune
-from sbmtl_jax.method.paper.inner_loop import InnerLoop
+from sbmtl_jax.method.paper.inner_loop import BENCHMARK_LOOP, InnerLoop
 from sbmtl_jax.method.paper.score_gnn import ScoreGNN
 from sbmtl_jax.method.parts import Branch, Encoder, Head
 from sbmtl_jax.method.pipeline import Pipeline
@@ -17,7 +18,6 @@ from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.types import Embedding, Normalization, Scores, Support, Weights
 
 _ZOOM = 1.15
-_BENCHMARK_LOOP = InnerLoop("benchmark", 0.01, batch_size=4, epochs=100, augmented_epochs=100)
 
 
 def on_the_benchmark(branches: tuple[Branch, ...], head: Head, image_size: int) -> Pipeline:
@@ -42,6 +42,17 @@ def sbmtl(
         FineTune(name=b.name, encoders=(dataclasses.replace(b, frozen=True),), loop=loop),
     )
     return on_the_benchmark(branches, ScoreGNN(ways=ways), image_size)
+
+
+def from_pretrained(
+    encoders: Sequence[Encoder], blocks: int, ways: int, loop: InnerLoop
+) -> Pipeline:
+    """SB-MTL on frozen trunks. The first encoder is A and the rest are B; one alone is both."""
+    first, *rest = (encoder.split(blocks) for encoder in encoders)
+    # Meta-training slows the blocks' weights as much as the inner loop does.
+    a = FineTune(name="learned", encoders=(first,), loop=loop, offset_unit=loop.block_share)
+    others = (FineTune(name=e.name, encoders=(e,), loop=loop) for e in rest or [first])
+    return at_their_own_sizes(Pipeline((a, *others), ScoreGNN(ways=ways)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,8 +87,9 @@ def linear_mtl(pipeline: Pipeline) -> Pipeline:
 
 def ft_last1(pipeline: Pipeline) -> Pipeline:
     """Encoder B alone, which is the one that meta-training leaves as it was."""
-    encoders = [encoder for encoder in as_trained(pipeline).encoders if encoder.frozen]
-    branches = tuple(FineTune(name=e.name, encoders=(e,), loop=_BENCHMARK_LOOP) for e in encoders)
+    fixed = (b for b in as_trained(pipeline).branches if not b.learns)
+    encoders = [encoder for branch in fixed for encoder in branch.encoders if encoder.frozen]
+    branches = tuple(FineTune(name=e.name, encoders=(e,), loop=BENCHMARK_LOOP) for e in encoders)
     if not branches:
         raise InputError("This --method needs a model with a frozen encoder.")
     return dataclasses.replace(
