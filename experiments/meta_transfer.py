@@ -33,12 +33,11 @@ OUT = flags.DEFINE_string("out", None, "A folder for models and results.", requi
 ENCODER = flags.DEFINE_string("encoder", "facebook/dinov2-small", "A hub name or a folder.")
 SIZE = flags.DEFINE_integer("image_size", 112, "In pixels.")
 BLOCKS = flags.DEFINE_integer("adapted_blocks", 1, "Blocks that are fine-tuned.")
-STEPS = flags.DEFINE_integer("meta_steps", 750, "Of two episodes each, for each outer rate.")
-EPISODES = flags.DEFINE_integer("episodes", 100, "On each test domain; half as many to validate.")
+STEPS = flags.DEFINE_integer("meta_steps", 500, "Of two episodes each, for each outer rate.")
+EPISODES = flags.DEFINE_integer("episodes", 60, "On each test domain; half as many to validate.")
 # The classifier's rate, and the blocks'.
-_INNER_RATES = tuple(itertools.product((0.001, 0.003, 0.01), (1e-5, 1e-4, 1e-3)))
+_INNER_RATES = (*itertools.product((0.0003, 0.001, 0.003), (1e-5, 1e-4)), (0.001, 0.001))
 _OUTER_RATES = (1e-5, 1e-4)
-_ALL_BUT_FROZEN = (0.003, 1e-12)
 
 
 def opened(specs: list[str]) -> dict:
@@ -75,6 +74,7 @@ def main(_: list[str]) -> None:
         encoders=(ENCODER.value,),
         image_size=SIZE.value,
         adapted_blocks=BLOCKS.value,
+        block_share=0.01,
         meta_steps=STEPS.value,
         episodes_per_step=2,
         cosine_decay=True,
@@ -95,7 +95,7 @@ def main(_: list[str]) -> None:
     meta = tuned(best(trained, "outer_rates", lines), "meta-trained", lines)
 
     models = {"pretrained": start, "meta-trained": meta}
-    models["frozen"] = at_rates(pretrained, _ALL_BUT_FROZEN)
+    models["frozen"] = start._replace(pipeline=edits.with_loop(start.pipeline, block_share=0.0))
     test, parts = opened(TEST.value), ["# Does meta transfer-learning help?"]
     for shots in (1, 5):
         found = measured(models, test, EPISODES.value, f"test_{shots}", shots)

@@ -51,6 +51,7 @@ class Scale:
     other_source_steps: int
     short: bool
     queries: int = 15
+    most_ims_episodes: int = 600
 
 
 SCALES = {
@@ -69,6 +70,7 @@ SCALES = {
         episodic_baseline_steps=600,
         other_source_steps=600,
         short=True,
+        most_ims_episodes=12,
     ),
     "miniature": Scale("miniature.flags", (Cell(2, False, 2, True),), 2, 2, short=True, queries=2),
 }
@@ -153,7 +155,9 @@ def run_cell(models: Models, cell: Cell, target: str) -> None:
         row = "_".join(dict.fromkeys([prefix, model_name, method, grouping])).removesuffix(
             "_single"
         )
-        settings = dataclasses.replace(config, method=method, grouping=grouping)
+        episodes = min(cell.episodes, models.scale.most_ims_episodes) if method == "ims_f" else None
+        changes = {"method": method, "grouping": grouping, "episodes": episodes or cell.episodes}
+        settings = dataclasses.replace(config, **changes)
         return Evaluation(settings, model, models.out / "results" / row, model_name, name, label)
 
     def evaluations(row: str) -> list[Evaluation]:

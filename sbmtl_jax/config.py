@@ -17,8 +17,8 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 METHOD_HELP = "A method to run on the model's encoders, in place of its own."
 ENCODERS_HELP = "Hub names, folders, files or trained models, in place of the model's encoders."
 FROM_NOTHING = ("protonet", "protonet_fwt", "metaopt")
-# The fastest that a pretrained encoder's blocks may learn, as a share of a new classifier's rate.
-PRETRAINED_BLOCK_SHARE = 0.01
+# The inner loop's rate and the blocks' share of it. experiments/meta_transfer.py chose the second.
+PAPER_RATES, PRETRAINED_RATES = (0.01, 1.0), (0.001, 0.1)
 
 # One number, or the fewest and the most.
 Count = int | tuple[int, int]
@@ -203,11 +203,16 @@ class TrainConfig(_RunConfig):
     width: int = setting(64, "Channels in the first stage of the ResNet.", at_least=1, at_most=1024)
     adapted_blocks: int = setting(1, "Blocks that the inner loop fine-tunes.", at_least=1)
     inner_optimizer: str = setting("adam", "Of the inner loop.", choices=("adam", "sgd"))
-    inner_learning_rate: float = setting(0.01, "Of the inner loop.", at_least=0, at_most=math.inf)
+    inner_learning_rate: float | None = setting(
+        None,
+        f"Of the inner loop. If unset, {PAPER_RATES[0]}, or with --encoders {PRETRAINED_RATES[0]}.",
+        at_least=0,
+        at_most=math.inf,
+    )
     block_share: float | None = setting(
         None,
         "The adapted blocks' share of the learning rates. If unset, 1, or with --encoders "
-        f"{PRETRAINED_BLOCK_SHARE}.",
+        f"{PRETRAINED_RATES[1]}.",
         at_least=1e-9,
     )
     second_order: bool = setting(False, "Differentiate through the inner loop.")
@@ -242,6 +247,13 @@ class TrainConfig(_RunConfig):
     checkpoint_seconds: float = setting(
         120.0, "Time between checkpoints.", at_least=0, at_most=math.inf
     )
+
+    @property
+    def inner_rates(self) -> tuple[float, float]:
+        """What `inner_learning_rate` and `block_share` come to."""
+        rate, share = PRETRAINED_RATES if self.encoders else PAPER_RATES
+        given = self.inner_learning_rate
+        return rate if given is None else given, self.block_share or share
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -47,12 +47,12 @@ def drop_exact_copies(frames: Frames) -> Distinct:
     return Distinct(places, kept)
 
 
-def near_copies(likeness: Likeness, names: Sequence[str]) -> dict:
+def near_copies(likeness: Likeness, names: Sequence[str], warn: bool) -> dict:
     """How many of a sample of the images have a near copy, for results.json."""
     sample = likeness.sample(_CHECKED)
     pairs = [sorted((i, j)) for i, j in sample.items() if j is not None]
     examples = list(dict.fromkeys(tuple(shareable(names[i], 2) for i in pair) for pair in pairs))
-    if pairs:
+    if pairs and warn:
         log.warning(
             f"Near copies: {len(pairs):,} of the {len(sample):,} images checked seem to have one, "
             f"such as {examples[0][0]!r} and {examples[0][1]!r}. A query whose copy is a support "

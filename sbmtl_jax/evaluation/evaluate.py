@@ -66,7 +66,7 @@ def evaluate_together(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
 
     results: dict[Evaluation, dict] = {}
     for group in sorted(groups, key=lambda group: group[0].configured.pipeline.frame_size):
-        results |= _run(images(group[0].configured.pipeline.frame_size), group)
+        results |= _run(images(group[0].configured.pipeline.frame_size), group, not results)
     return [results[evaluation] for evaluation in evaluations if results]
 
 
@@ -91,7 +91,7 @@ def check_evaluations(data: ImageSet, evaluations: Sequence[Evaluation]) -> list
     return checked
 
 
-def _run(images: _Images, evaluations: Sequence[Evaluation]) -> dict[Evaluation, dict]:
+def _run(images: _Images, evaluations: Sequence[Evaluation], first: bool) -> dict[Evaluation, dict]:
     config, model = evaluations[0].config, shared_model(evaluations)
     assert model
     (data, frames, distinct), owner = images, devices.is_first_process()
@@ -114,7 +114,7 @@ def _run(images: _Images, evaluations: Sequence[Evaluation]) -> dict[Evaluation,
         if not owner:
             return {}
         likeness = Likeness.of(frames, everything, runner.features(everything))
-        near = near_copies(likeness, [frames.data.names[i] for i in everything])
+        near = near_copies(likeness, [frames.data.names[i] for i in everything], warn=first)
         copies = {"exact": len(data) - len(distinct.places), **near}
         return {e: _write(e, samplers[e.config.episode], images, copies) for e in evaluations}
 

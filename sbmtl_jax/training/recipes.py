@@ -1,6 +1,6 @@
 """The model that each `--method` of `sbmtl train` starts from."""
 
-from sbmtl_jax.config import PRETRAINED_BLOCK_SHARE, TrainConfig
+from sbmtl_jax.config import TrainConfig
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.anyway.recipes import SHIPPED, anyway
 from sbmtl_jax.method.baselines.metaopt import metaopt
@@ -16,8 +16,8 @@ from sbmtl_jax.runtime.encoders import load_encoders
 def make_pipeline(config: TrainConfig) -> tuple[Pipeline, dict]:
     """Also returns the variables of its pretrained encoders, by name."""
     method, ways = config.method, config.episode.most_ways
-    share = config.block_share or (PRETRAINED_BLOCK_SHARE if config.encoders else 1.0)
-    loop = InnerLoop(config.inner_optimizer, config.inner_learning_rate, block_share=share)
+    rate, share = config.inner_rates
+    loop = InnerLoop(config.inner_optimizer, rate, block_share=share)
     if method in SHIPPED:
         sources, fine_tunes = SHIPPED[method]
         encoders, variables = load_encoders(config.encoders or sources)

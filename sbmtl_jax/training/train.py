@@ -209,7 +209,7 @@ def _identity(
     data: ImageSet,
     validation: ImageSet | None,
 ) -> dict:
-    flat = flat_settings(config)
+    flat = flat_settings(config) | {"inner_learning_rate": config.inner_rates[0]}
     return {
         "command": "train",
         **{name: value for name, value in flat.items() if name not in (*_NOT_IDENTITY, *unused)},
