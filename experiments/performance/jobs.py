@@ -1,9 +1,25 @@
 """The work that benchmark.py times, as both sides see it."""
 
 import dataclasses
+import fcntl
 import math
+import os
 
 WAYS, QUERIES, TRAINING_QUERIES, BATCH_SIZE, PHOTOS = 5, 15, 16, 16, 160
+# How many times over an accelerator takes a row's steps or photos, to be busy for long enough.
+ACCELERATOR_PASSES = 24
+_TURN = "BENCHMARK_LOCK" in os.environ and os.open(os.environ["BENCHMARK_LOCK"], os.O_CREAT)
+
+
+def start_preparing() -> None:
+    if _TURN:
+        fcntl.flock(_TURN, fcntl.LOCK_SH)
+
+
+def wait_for_an_idle_machine() -> None:
+    """Processes may compile together. Each is then timed alone, and keeps its turn till it ends."""
+    if _TURN:
+        fcntl.flock(_TURN, fcntl.LOCK_EX)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +42,12 @@ class Job:
 
 
 _PYTORCH = ("float32", "autocast", "compiled")
-_WITH_ONNX = (*_PYTORCH, "onnx", "onnx int8")
+_WITH_ONNX, _WITH_VMAP = (*_PYTORCH, "onnx", "onnx int8"), (*_PYTORCH, "vmap")
 ROWS = {
-    "episode_224": Job("test episode, 224 px", "episode", repeats=2, rivals=(*_PYTORCH, "vmap")),
-    "episode_84": Job("test episode, 84 px", "episode", 84, repeats=4, rivals=(*_PYTORCH, "vmap")),
-    "shots_20": Job("20 shots, 84 px", "episode", 84, 20, repeats=2),
-    "shots_50": Job("50 shots, 84 px", "episode", 84, 50, repeats=2),
+    "episode_224": Job("test episode, 224 px", "episode", repeats=2, rivals=_WITH_VMAP),
+    "episode_84": Job("test episode, 84 px", "episode", 84, repeats=4, rivals=_WITH_VMAP),
+    "shots_20": Job("20 shots, 84 px", "episode", 84, 20, repeats=2, rivals=_WITH_VMAP),
+    "shots_50": Job("50 shots, 84 px", "episode", 84, 50, repeats=2, rivals=_WITH_VMAP),
     "augmented_20": Job("20 shots, augmented, 84 px", "episode", 84, 20, True, 2),
     "augmented_50": Job(
         "50 shots, augmented, 84 px, 1 epoch", "episode", 84, 50, True, 2, inner_epochs=1

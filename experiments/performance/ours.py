@@ -15,6 +15,7 @@ from unittest import mock
 import jax
 import numpy as np
 from common import run_process
+from performance import jobs
 from performance.jobs import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
 
 from sbmtl_jax import FewShotClassifier
@@ -54,10 +55,15 @@ def timed(work: Callable[[], object], count: int, warm_up: Callable[[], object] 
     before = devices.Compiled.seconds
     if warm_up:
         warm_up()
+    jobs.wait_for_an_idle_machine()
     start = time.perf_counter() - devices.Compiled.seconds
     work()
     seconds = time.perf_counter() - devices.Compiled.seconds - start
     return {"seconds": seconds / count, "compile": devices.Compiled.seconds - before}
+
+
+def passes(row: Job) -> int:
+    return row.repeats * (1 if devices.on_cpu() else jobs.ACCELERATOR_PASSES)
 
 
 def random_model(pipeline: Pipeline, scratch: Path) -> Model:
@@ -96,7 +102,8 @@ def episode(row: Job, scratch: Path, at_once: str | None = None, timed: Callable
     at_once = int(at_once or devices.episodes_at_once(size))
     predict, _ = predictor(random_model(pipeline, scratch), frames, row, at_once)
     # The first round runs alone, and is the warm-up.
-    count, first = row.repeats * at_once, at_once * (row.repeats > 1)
+    count = row.repeats * at_once * (1 if devices.on_cpu() or row.shots > 5 else 3)
+    first = at_once * (row.repeats > 1)
     results = predict(first + count)
     return timed(lambda: list(results), count, lambda: list(itertools.islice(results, first)))
 
@@ -112,7 +119,7 @@ def training_step(row: Job, scratch: Path, timed: Callable = timed) -> dict:
     model_file.write_file(scratch / "weights.safetensors", "model", {}, stage.weights)
     trainer = Trainer(stage, config)
     blocks = [
-        range(i, i + trainer.steps_at_once) for i in range(0, row.repeats, trainer.steps_at_once)
+        range(i, i + trainer.steps_at_once) for i in range(0, passes(row), trainer.steps_at_once)
     ]
     warm_up = (lambda: trainer.run(trainer.load(range(1)))) if row.repeats > 1 else None
     return timed(lambda: [trainer.run(trainer.load(b)) for b in blocks], blocks[-1].stop, warm_up)
@@ -123,7 +130,7 @@ def features(row: Job, scratch: Path) -> dict:
     os.environ["SBMTL_CACHE_GB"] = "0"
     embedder = Embedder(random_model(pipeline, scratch))
     frames = Frames(open_images(scratch / "photos"), row.size, keep_bytes=0)
-    images = list(range(PHOTOS)) * row.repeats
+    images = list(range(PHOTOS)) * passes(row)
     return timed(
         lambda: list(embedder.embed_many(frames, images)),
         len(images),
@@ -221,9 +228,10 @@ def launch(row: Job, scratch: Path) -> dict:
 
 def matrix_product() -> dict:
     side = 2048 if devices.on_cpu() else 8192
-    x = jax.numpy.ones((side, side), PRECISION)
+    x = jax.random.normal(jax.random.key(0), (side, side), PRECISION)
     multiply = functools.partial(jax.numpy.matmul, preferred_element_type=np.float32)
     product = devices.Compiled(multiply, PRECISION)
+    product(x, x)
     best = min(
         timed(lambda: product(x, x).block_until_ready(), 1, None)["seconds"] for _ in range(20)
     )
@@ -240,6 +248,7 @@ KINDS |= dict.fromkeys(ENCODERS, features)
 
 if __name__ == "__main__":
     _, folder, name, *rest = sys.argv
+    jobs.start_preparing()
     if name == "matrix_product":
         result = matrix_product()
     else:

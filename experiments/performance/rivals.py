@@ -17,6 +17,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 import torch.nn.functional as F
+from performance import jobs
 from performance import pytorch_episodes as episodes
 from performance import pytorch_networks as networks
 from performance.jobs import BATCH_SIZE, PHOTOS, QUERIES, ROWS, TRAINING_QUERIES, WAYS, Job
@@ -25,7 +26,9 @@ from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import FlopCounterMode
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-VMAP_SIZE, PHOTOS_AT_ONCE = (16, 128) if DEVICE == "cuda" else (2, 8)
+VMAP_SIZE, PHOTOS_AT_ONCE, PASSES = (
+    (16, 128, jobs.ACCELERATOR_PASSES) if DEVICE == "cuda" else (2, 8, 1)
+)
 
 
 def read_weights(scratch: Path, device: str) -> dict:
@@ -184,26 +187,30 @@ def measure(row: Job, rival: str, scratch: Path) -> dict:
         if rival.startswith("onnx"):
             embed = through_onnx_runtime(embed, row, "int8" in rival, scratch)
         embed = torch.compile(embed, disable=rival != "compiled")
-        paths = sorted(scratch.glob("photos/*/*"))[:PHOTOS] * row.repeats
+        paths = sorted(scratch.glob("photos/*/*"))[:PHOTOS] * row.repeats * PASSES
         paths = (paths * PHOTOS_AT_ONCE)[: math.ceil(len(paths) / PHOTOS_AT_ONCE) * PHOTOS_AT_ONCE]
-        embed_photos(embed, paths[: 2 * PHOTOS_AT_ONCE], row.size)
+        embed_photos(embed, paths[: 3 * PHOTOS_AT_ONCE], row.size)
         flops = count_flops(encoder(row, shapes), random_images(1, row.size, "meta"))
+        jobs.wait_for_an_idle_machine()
         return {
             "seconds": seconds(embed_photos, embed, paths, row.size) / len(paths),
             "flops": flops,
         }
     work = episode_work(row, rival, weights, DEVICE)
-    repeats = 1 if row.shots > 5 else row.repeats  # The slow ones run once.
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=mixed, cache_enabled=False):
-        if row.repeats > 1:
-            seconds(work, 3)
-        mean = sum(seconds(work, row.inner_steps) for _ in range(repeats)) / repeats
-    mean /= VMAP_SIZE if rival == "vmap" else 1
     none, one = (count_flops(episode_work(row, "float32", shapes, "meta"), n) for n in (0, 1))
+    repeats = 1 if row.shots > 5 else row.repeats  # The slow ones run once.
+    repeats *= 1 if row.kind in ("episode", "meta") else PASSES
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=mixed, cache_enabled=False):
+        for _ in range(3 if row.repeats > 1 else 0):  # CUDA graphs are recorded on a later call.
+            seconds(work, 3)
+        jobs.wait_for_an_idle_machine()
+        mean = seconds(lambda: [work(row.inner_steps) for _ in range(repeats)]) / repeats
+    mean /= VMAP_SIZE if rival == "vmap" else 1
     return {"seconds": mean, "flops": none + row.inner_steps * (one - none)}
 
 
 if __name__ == "__main__":
+    jobs.start_preparing()
     torch.backends.cudnn.benchmark = True
     torch.set_flush_denormal(True)  # As XLA does. Adam's averages decay into slow denormals.
     print(json.dumps(measure(ROWS[sys.argv[2]], sys.argv[3], Path(sys.argv[1]))))
