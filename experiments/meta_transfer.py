@@ -9,7 +9,6 @@ do best on the validation domains.
 """
 
 import dataclasses
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +35,7 @@ BLOCKS = flags.DEFINE_integer("adapted_blocks", 1, "Blocks that are fine-tuned."
 STEPS = flags.DEFINE_integer("meta_steps", 500, "Of two episodes each, for each outer rate.")
 EPISODES = flags.DEFINE_integer("episodes", 60, "On each test domain; half as many to validate.")
 # The classifier's rate, and the blocks'.
-_INNER_RATES = (*itertools.product((0.0003, 0.001, 0.003), (1e-5, 1e-4)), (0.001, 0.001))
+_INNER_RATES = ((1e-4, 1e-4), (3e-4, 3e-5), (3e-4, 1e-4), (3e-4, 3e-4), (1e-3, 1e-4))
 _OUTER_RATES = (1e-5, 1e-4)
 
 
@@ -74,7 +73,6 @@ def main(_: list[str]) -> None:
         encoders=(ENCODER.value,),
         image_size=SIZE.value,
         adapted_blocks=BLOCKS.value,
-        block_share=0.01,
         meta_steps=STEPS.value,
         episodes_per_step=2,
         cosine_decay=True,

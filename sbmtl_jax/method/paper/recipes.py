@@ -25,6 +25,10 @@ def on_the_benchmark(branches: tuple[Branch, ...], head: Head, image_size: int) 
     return Pipeline(branches, head, image_size, _ZOOM, Normalization.EPISODE)
 
 
+# Pretrained blocks move at this share of the outer rate. experiments/meta_transfer.py chose it.
+_PRETRAINED_SHARE = 0.01
+
+
 def sbmtl(
     net: ResNet = ResNet(),
     adapted_blocks: int = 1,
@@ -49,8 +53,7 @@ def from_pretrained(
 ) -> Pipeline:
     """SB-MTL on frozen trunks. The first encoder is A and the rest are B; one alone is both."""
     first, *rest = (encoder.split(blocks) for encoder in encoders)
-    # Meta-training slows the blocks' weights as much as the inner loop does.
-    a = FineTune(name="learned", encoders=(first,), loop=loop, offset_unit=loop.block_share)
+    a = FineTune(name="learned", encoders=(first,), loop=loop, offset_unit=_PRETRAINED_SHARE)
     others = (FineTune(name=e.name, encoders=(e,), loop=loop) for e in rest or [first])
     return at_their_own_sizes(Pipeline((a, *others), ScoreGNN(ways=ways)))
 
