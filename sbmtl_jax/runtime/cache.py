@@ -128,24 +128,25 @@ class Embedder:
         It must raise if a frame no longer has its digest. A `lone` image, which is all of a job,
         is worth a program of its own on a CPU, where one image and two take the same forms.
         """
+        places = {digest: i for i, digest in enumerate(digests)}  # Padding repeats images.
         rows = {
-            e.name: [self._recall(e.name, digest) for digest in digests]
+            e.name: {digest: self._recall(e.name, digest) for digest in places}
             for e in self.pipeline.encoders
         }
-        missing = [i for i in range(len(digests)) if any(r[i] is None for r in rows.values())]
-        for positions in chunked(missing, self.chunk):
-            frames = load(positions)
+        missing = [digest for digest in places if any(r[digest] is None for r in rows.values())]
+        for chunk in chunked(missing, self.chunk):
+            frames = load([places[digest] for digest in chunk])
             size = jax.local_device_count() if lone and devices.on_cpu() else self.chunk
             frames = np.resize(frames, (size, *frames.shape[1:]))
             for encoder in self.pipeline.encoders:
-                if all(rows[encoder.name][i] is not None for i in positions):
+                if all(rows[encoder.name][digest] is not None for digest in chunk):
                     continue
                 outputs = self._compute(encoder, frames)
-                for offset, i in enumerate(positions):
+                for offset, digest in enumerate(chunk):
                     row = {name: x[offset].copy() for name, x in outputs.items()}
-                    self._disk.put(self._key(encoder.name, digests[i]), row)
-                    rows[encoder.name][i] = self._remember(encoder.name, digests[i], row)
-        return {name: _stack_rows(found) for name, found in rows.items()}
+                    self._disk.put(self._key(encoder.name, digest), row)
+                    rows[encoder.name][digest] = self._remember(encoder.name, digest, row)
+        return {name: _stack_rows([found[x] for x in digests]) for name, found in rows.items()}
 
     def embed_indices(self, frames: Frames, indices: Sequence[int]) -> Embedding:
         """Embeds images of a set that has been checked."""

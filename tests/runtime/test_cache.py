@@ -42,6 +42,12 @@ def test_cached_equals_uncached():
     tiny.assert_close(warm, jax.jit(lambda: steps.embed(*model[:2], FRAMES, statistics)[0])())
 
 
+def test_a_repeated_image_is_computed_once():
+    found, computed = embed(tiny.anyway_model(), FRAMES[[0, 1, 0, 0, 1]])
+    assert computed == 2
+    np.testing.assert_array_equal(*found["resnet"]["views"][[1, 4]])
+
+
 def test_the_key_holds_content_weights_preprocessing_and_precision():
     model = tiny.anyway_model()
     embed(model)
