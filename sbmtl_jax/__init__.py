@@ -33,6 +33,7 @@ _NAMES = {
     "classifier.estimator": ("FewShotClassifier",),
     "classifier.scoring": ("evaluate_classifier",),
     "classifier.export": ("export_onnx",),
+    "labelling.suggestions": ("suggest",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from sbmtl_jax.errors import InputError
     from sbmtl_jax.evaluation.compare import compare
     from sbmtl_jax.evaluation.evaluate import evaluate
+    from sbmtl_jax.labelling.suggestions import suggest
     from sbmtl_jax.method.parts import Branch, Encoder, Head
     from sbmtl_jax.method.pipeline import (
         Model,

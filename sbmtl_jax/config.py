@@ -10,7 +10,7 @@ from sbmtl_jax.errors import InputError, check_choice
 RESULTS_FORMAT = 1
 MOST_CLASSES, MOST_SUPPORT_IMAGES = 1000, 10_000
 MOST_EPISODES, MOST_STEPS, MOST_IMAGE_SIZE = 100_000, 10**9, 1024
-SHIPPED_MODELS = ("base", "small", "fast")
+SHIPPED_MODELS = ("base", "large", "small", "fast")
 STAGES = ("supervised", "episodic", "meta", "head")
 GROUPINGS = ("single", "by_label", "random")
 PRECISIONS = ("auto", "float32", "bfloat16")
@@ -18,7 +18,7 @@ METHOD_HELP = "A method to run on the model's encoders, in place of its own."
 ENCODERS_HELP = "Hub names, folders, files or trained models, in place of the model's encoders."
 FROM_NOTHING = ("protonet", "protonet_fwt", "metaopt")
 # The inner loop's rate and the blocks' share of it. experiments/meta_transfer.py chose the second.
-PAPER_RATES, PRETRAINED_RATES = (0.01, 1.0), (0.001, 0.1)
+PAPER_RATES, PRETRAINED_RATES = (0.01, 1.0), (0.0003, 0.33)
 
 # One number, or the fewest and the most.
 Count = int | tuple[int, int]
@@ -267,7 +267,7 @@ class TrainConfig(_RunConfig):
         if self.encoders and self.method in FROM_NOTHING:
             raise InputError(
                 f"--method={self.method} trains its own encoders; drop --encoders or use "
-                "--method=sbmtl, fast, small or base."
+                "--method=sbmtl or a shipped model's name."
             )
         if self.stages is not None and not self.stages:
             raise InputError(f"--stages is empty; name some of {', '.join(STAGES)}.")

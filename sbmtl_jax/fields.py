@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 
-def later(default: Any) -> Any:
+def later(default: Any, **options: Any) -> Any:
     """Came after a release of its class. It is left out at its default, so fingerprints hold."""
-    return dataclasses.field(default=default, metadata={"later": True})
+    return dataclasses.field(default=default, metadata={"later": True}, **options)
 
 
 def advisory(default: Any) -> Any:

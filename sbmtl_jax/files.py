@@ -76,6 +76,15 @@ def checksum(key: str, content: bytes) -> bytes:
     return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(4)
 
 
+def stamp(path: str | os.PathLike) -> str:
+    """It changes when the file does."""
+    with contextlib.suppress(OSError):
+        status = Path(path).stat()
+        times = (status.st_mtime_ns, status.st_ctime_ns)
+        return fingerprint(os.fspath(path), status.st_ino, status.st_size, *times)
+    return fingerprint(os.fspath(path))
+
+
 def cache_folder(kind: str) -> Path | None:
     """A folder that only this user can open, or None if there can be none."""
     root = Path(os.environ.get("SBMTL_CACHE") or "~/.cache/sbmtl").expanduser()

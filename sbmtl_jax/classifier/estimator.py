@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 from sbmtl_jax.classifier.examples import Examples
 from sbmtl_jax.classifier.inputs import as_images, joined_classes, labelled_set
 from sbmtl_jax.classifier.labeller import Answer, Labeller, Outcome
-from sbmtl_jax.classifier.quality import cross_validate, with_shareable_names
+from sbmtl_jax.classifier.quality import learn, with_shareable_names
 from sbmtl_jax.classifier.support import SupportSet, check_size, for_folders
 from sbmtl_jax.config import SHIPPED_MODELS, LabelConfig
 from sbmtl_jax.data.frames import Frames
@@ -39,7 +39,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     Images are paths, PIL images, arrays or tensors, of any size. Labels are strings or integers.
 
     Args:
-        model: "base", "small", "fast", a model file, or a `Model`.
+        model: "base", "large", "small", "fast", a model file, or a `Model`.
         transductive: let the images of one `predict` call inform each other.
         seed: fixes the order of the fine-tuning batches.
         precision: "float32", "bfloat16", or "auto" for the fastest here. A fit keeps its own.
@@ -92,7 +92,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         LabelConfig(self.seed, self.precision)
         check_size(None, data.classes, len(data))
         data = dataclasses.replace(data, levels=self._levels(data.levels))
-        model = for_folders(self._chosen_model())
+        model = for_folders(self.chosen_model())
         check_size(model, data.classes, len(data))
         frames = Frames(data, model.pipeline.frame_size)
         embedder = Embedder(model)
@@ -220,7 +220,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         channels = len(shape) == 3 and (shape[0] in (3, 4) or self.query_levels.bands is not None)
         return as_images(X, one_image=channels and not self.grey_arrays_)
 
-    def _chosen_model(self) -> Model:
+    def chosen_model(self) -> Model:
+        """What the settings come to."""
         method = find_method(self.method) if self.method else None
         if method and method.transductive:
             raise InputError(
@@ -246,8 +247,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         self, model: Model, embedder: Embedder, examples: Examples, classes: np.ndarray
     ) -> None:
         support = SupportSet(model, embedder, examples, tuple(map(str, classes)), self.seed)
-        (quality, threshold), labeller = cross_validate(support), support.adapt()
-        self.quality_, self.threshold_, self.labeller_ = quality, threshold, labeller
+        self.labeller_, self.quality_, self.threshold_ = learn(support)
         self.classes_ = classes
         self.examples_: Examples | None = examples.take(np.sort(support.rows))
 

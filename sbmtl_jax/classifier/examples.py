@@ -39,8 +39,8 @@ class Examples(NamedTuple):
         return cls(
             np.array(data.names, object),
             data.labels,
-            _as_rows(digests),
-            _as_rows(groups),
+            as_rows(digests),
+            as_rows(groups),
             np.stack([frames.thumbnails[i] for i in rows]),
             jax.tree.map(lambda *x: np.concatenate(x), *embedder.embed_many(frames, rows)),
         )
@@ -52,7 +52,7 @@ class Examples(NamedTuple):
         return jax.tree.map(lambda *x: np.concatenate(x), self, later)
 
 
-def _as_rows(digests: list[bytes]) -> np.ndarray:
+def as_rows(digests: list[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join(digests), np.uint8).reshape(len(digests), -1)
 
 

@@ -25,10 +25,11 @@ class Journal:
         if not row or row[0][:4] != checksum(key, row[0][4:]):
             return None
         numbers = np.frombuffer(row[0][4:], np.float32)
-        return Answer(numbers[2:], float(numbers[0]), bool(numbers[1]))
+        return Answer(numbers[2:], float(numbers[0]), None if numbers[1] < 0 else int(numbers[1]))
 
     def put(self, key: str, answer: Answer) -> None:
-        numbers = np.r_[answer.unfamiliarity, answer.labelled, answer.probabilities]
+        label = -1 if answer.label is None else answer.label
+        numbers = np.r_[answer.unfamiliarity, label, answer.probabilities]
         content = numbers.astype(np.float32).tobytes()
         row = (key, checksum(key, content) + content)
         self._database.execute("INSERT OR REPLACE INTO kept VALUES (?, ?)", row)

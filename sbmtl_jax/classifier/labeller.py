@@ -14,6 +14,7 @@ from flax import serialization
 from jax import Array
 
 from sbmtl_jax.classifier.examples import keys
+from sbmtl_jax.classifier.strangers import with_doubt
 from sbmtl_jax.data.frames import changed, digest
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_image
@@ -26,8 +27,9 @@ from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
 from sbmtl_jax.types import Answers, Embedding, State
 
-# The most queries that inform each other: as many as the shipped GNNs were trained on.
-TRANSDUCTIVE_CHUNK = 80
+# The sizes of the graphs in which queries inform each other. The GNNs were trained on the first.
+GRAPH_SIZES = (80, 160, 320, 640, 1280)
+_ARRAYS = ("columns", "digests", "labels", "doubt")
 
 
 class Answer(NamedTuple):
@@ -36,12 +38,12 @@ class Answer(NamedTuple):
     Attributes:
         probabilities: [classes].
         unfamiliarity: higher is less like anything labelled.
-        labelled: whether the image is one of those that the classifier was fitted on.
+        label: if the classifier was fitted on this image, the place of its class.
     """
 
     probabilities: np.ndarray
     unfamiliarity: float
-    labelled: bool = False
+    label: int | None = None
 
 
 Outcome = tuple[int, Answer | UnreadableImage]
@@ -49,9 +51,15 @@ _Read = tuple[int, np.ndarray | UnreadableImage]
 
 
 def _classify(
-    pipeline: Pipeline, head: dict, state: State, embedding: Embedding, mask: Array
+    pipeline: Pipeline,
+    head: dict,
+    state: State,
+    doubt: Array | None,
+    embedding: Embedding,
+    mask: Array,
 ) -> Answers:
-    return steps.classify(pipeline, {"head": head}, state, None, mask, embedding)
+    answers = steps.classify(pipeline, {"head": head}, state, None, mask, embedding)
+    return with_doubt(answers, state.targets, doubt)
 
 
 class Labeller:
@@ -59,7 +67,8 @@ class Labeller:
 
     Attributes:
         columns: for each class, the column of the state's targets that holds it.
-        digests: uint8 [labelled images, 16]. A classifier older than format 3 has none.
+        digests, labels: uint8 [labelled images, 16], and each one's class. Before format 3, none.
+        doubt: a `Familiarity.line`, if the head asks for one.
     """
 
     def __init__(
@@ -69,23 +78,26 @@ class Labeller:
         state: State,
         columns: np.ndarray,
         digests: np.ndarray,
+        labels: np.ndarray,
+        doubt: np.ndarray | None = None,
     ) -> None:
         self.model, self.embedder, self.state, self.columns = model, embedder, state, columns
-        self.digests = digests
+        self.digests, self.labels, self.doubt = digests, labels, doubt
         self._chunk = max(16, embedder.chunk)
 
     @property
     def arrays(self) -> dict:
         """What it takes, beside the model, to make it again."""
         state = serialization.to_state_dict(self.state)
-        return {"state": state, "columns": self.columns, "digests": self.digests}
+        rest = {name: x for name in _ARRAYS if (x := getattr(self, name)) is not None}
+        return {"state": state, **rest}
 
     @classmethod
     def from_arrays(cls, model: Model, arrays: dict) -> "Labeller":
         stored = arrays["state"].get("branches", {})
         branches = {b.name: b.restore(stored.get(b.name, {})) for b in model.pipeline.branches}
         state = State(branches, arrays["state"]["targets"])
-        return cls(model, Embedder(model), state, arrays["columns"], arrays["digests"])
+        return cls(model, Embedder(model), state, **{x: arrays[x] for x in _ARRAYS if x in arrays})
 
     def can_be_transductive(self) -> bool:
         """Whether images can inform each other, when their mix of classes is unknown."""
@@ -130,13 +142,16 @@ class Labeller:
 
     def answer(self, embedding: Embedding, transductive: bool = False) -> list[Answer]:
         """Answers embedded images, in chunks of one size, so that one program serves any count."""
-        size = TRANSDUCTIVE_CHUNK if transductive else self._chunk
+        count = len(jax.tree.leaves(embedding)[0])
+        size = self._chunk
+        if transductive:
+            size = next((x for x in GRAPH_SIZES if x >= count), GRAPH_SIZES[-1])
         static = (self._in_mode(transductive),)
         function = devices.compiled(_classify, static, self.embedder.precision)
         answers: list[Answer] = []
-        for rows in chunked(range(len(jax.tree.leaves(embedding)[0])), size):
+        for rows in chunked(range(count), size):
             padded = jax.tree.map(lambda x, rows=rows: x[np.resize(rows, size)], embedding)
-            outputs = function(*self._on_device, padded, np.arange(size) < len(rows))
+            outputs = function(*self._on_device, self.doubt, padded, np.arange(size) < len(rows))
             probabilities, unfamiliarity = (np.asarray(x)[: len(rows)] for x in outputs)
             if not np.isfinite(probabilities).all():
                 raise Diverged("The model's scores are NaN; check the model file.")
@@ -159,8 +174,16 @@ class Labeller:
         return Embedder(self.model._replace(pipeline=whole))
 
     @functools.cached_property
-    def _labelled(self) -> set[bytes]:
-        return set(keys(self.digests))
+    def _labels_of(self) -> dict[bytes, list[int]]:
+        found = collections.defaultdict(list)
+        for key, label in zip(keys(self.digests), self.labels.tolist(), strict=True):
+            found[key].append(label)
+        return dict(found)
+
+    def _with_label(self, answer: Answer, key: bytes) -> Answer:
+        """An image that is in several classes keeps the likeliest of them."""
+        given = self._labels_of.get(key, ())
+        return answer._replace(label=max(given, key=answer.probabilities.__getitem__, default=None))
 
     def _read(self, levels: Levels, item: tuple[int, ImageSource]) -> _Read:
         position, image = item
@@ -178,8 +201,7 @@ class Labeller:
         lone: bool = False,
     ) -> list[Answer]:
         answers = self.answer(self.embedder(digests, load, lone), transductive) if digests else []
-        pairs = zip(answers, digests, strict=True)
-        return [answer._replace(labelled=key in self._labelled) for answer, key in pairs]
+        return list(map(self._with_label, answers, digests))
 
     def _alone(self, read: list[_Read]) -> list[Outcome]:
         frames = [frame for _, frame in read if isinstance(frame, np.ndarray)]
@@ -222,7 +244,7 @@ class Labeller:
             answers = self._answer_frames(digests, load, transductive=True)
             return [(i, a) for key, a in zip(digests, answers, strict=True) for i in copies[key]]
 
-        ordered, count = sorted(copies), math.ceil(len(copies) / TRANSDUCTIVE_CHUNK)
+        ordered, count = sorted(copies), math.ceil(len(copies) / GRAPH_SIZES[-1])
         chunks = (ordered[start::count] for start in range(count))
         left = (c for c in chunks if not all(i in done for key in c for i in copies[key]))
         for outcomes in map_ahead(run, left, self.embedder.workers):

@@ -5,15 +5,14 @@ import warnings
 
 import numpy as np
 
-from sbmtl_jax.classifier.labeller import Answer
+from sbmtl_jax.classifier.labeller import Answer, Labeller
+from sbmtl_jax.classifier.strangers import Familiarity
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
 from sbmtl_jax.evaluation import metrics
 from sbmtl_jax.files import shareable
 from sbmtl_jax.progress import progress
 
 _FOLDS, _FOLDS_OF_MANY = 5, 3
-# The share of ordinary images that are flagged as unfamiliar.
-_FALSE_ALARMS = 0.05
 # If a tenth of the labels go to a random other class, a label is more likely wrong than right once
 # another class is 9 times as probable for each class that it could have come from. Past 8 classes,
 # a person's slips stay among a few.
@@ -36,8 +35,15 @@ def folds(labels: np.ndarray, groups: np.ndarray) -> list[tuple[np.ndarray, np.n
     return [(kept, held) for kept, held in splits if len(held) and len(set(labels[kept])) > 1]
 
 
-def cross_validate(support: SupportSet) -> tuple[dict, float | None]:
-    """Returns the quality report, and the unfamiliarity past which an image is flagged."""
+def learn(support: SupportSet) -> tuple[Labeller, dict, float | None]:
+    """Also returns the quality report, and the unfamiliarity past which an image is flagged."""
+    (quality, familiarity), labeller = _cross_validate(support), support.adapt()
+    if familiarity and support.model.pipeline.head.doubts_strangers:
+        labeller.doubt = familiarity.line
+    return labeller, quality, familiarity.threshold if familiarity else None
+
+
+def _cross_validate(support: SupportSet) -> tuple[dict, Familiarity | None]:
     splits = folds(support.labels, support.groups)
     answers: dict[int, Answer] = {}
     with progress("cross-validating", len(splits)) as advance:
@@ -46,8 +52,7 @@ def cross_validate(support: SupportSet) -> tuple[dict, float | None]:
             answers.update(zip(support.rows[held].tolist(), found, strict=True))
             advance(1)
     values = [answer.unfamiliarity for answer in answers.values()]
-    threshold = float(np.quantile(values, 1 - _FALSE_ALARMS)) if values else None
-    return _report(support, answers, len(splits)), threshold
+    return _report(support, answers, len(splits)), Familiarity.of(values) if values else None
 
 
 def _report(support: SupportSet, answers: dict[int, Answer], fold_count: int) -> dict:

@@ -133,8 +133,8 @@ class SupportSet:
         support = Support(*jax.device_put((embedding, targets, None, groups if grouped else None)))
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
         state = function(self._weights, support, np.uint32(self.seed))._replace(targets=evidence)
-        digests = self.examples.digests[self.rows]
-        return Labeller(self.model, self.embedder, state, self.columns, digests)
+        known = (self.examples.digests[self.rows], self.examples.labels[self.rows])
+        return Labeller(self.model, self.embedder, state, self.columns, *known)
 
     def _independent(self, rows: np.ndarray) -> np.ndarray:
         """The rows from which a head may learn how sure to be.

@@ -20,18 +20,39 @@ if TYPE_CHECKING:
     from sbmtl_jax.classifier.estimator import FewShotClassifier
 
 
-def define_fitting(values: FlagValues) -> None:
+def define_support(values: FlagValues) -> None:
     DEFINE_multi_string(
         "support",
         None,
         "Give the labelled images, as class folders or a label file",
         flag_values=values,
     )
-    flags.define_model(values)
-    flags.define_text(values, "method", METHOD_HELP + flags.METHOD_CHOICES)
-    flags.define(LabelConfig(), values)
     flags.define(LabelColumns(), values)
+
+
+def define_features(values: FlagValues) -> None:
+    flags.define_model(values)
+    flags.define(LabelConfig(), values)
     flags.define_levels(values)
+
+
+def define_fitting(values: FlagValues) -> None:
+    define_support(values)
+    define_features(values)
+    flags.define_text(values, "method", METHOD_HELP + flags.METHOD_CHOICES)
+
+
+def settings(values: FlagValues) -> dict:
+    """What `define_features` gives a `FewShotClassifier`."""
+    config, levels = flags.read(LabelConfig, values), flags.read_levels(values)
+    found = {**dataclasses.asdict(config), **dataclasses.asdict(levels)}
+    return found | {"model": values.model, "encoders": values.encoders}
+
+
+def refuse_support_as_out(values: FlagValues) -> None:
+    out, *support = (Path(x).expanduser().resolve() for x in (values.out, *(values.support or ())))
+    if out in support:
+        raise InputError(f"--out={values.out} is also --support; choose another --out.")
 
 
 def define(values: FlagValues) -> None:
@@ -49,14 +70,12 @@ def define(values: FlagValues) -> None:
 def fit(values: FlagValues) -> "FewShotClassifier":
     from sbmtl_jax.data.sources import open_labelled
 
-    config, levels = flags.read(LabelConfig, values), flags.read_levels(values)
+    chosen = settings(values)
     data = open_labelled(values.support, flags.read(LabelColumns, values))
 
     from sbmtl_jax.classifier.estimator import FewShotClassifier
 
-    settings = {**dataclasses.asdict(config), **dataclasses.asdict(levels)}
-    settings |= {"encoders": values.encoders, "method": values.method}
-    return FewShotClassifier(values.model, **settings).fit_set(data)
+    return FewShotClassifier(**chosen, method=values.method).fit_set(data)
 
 
 def load(values: FlagValues) -> "FewShotClassifier":

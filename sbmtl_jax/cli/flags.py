@@ -32,7 +32,15 @@ _COLUMN_HELP = {
 }
 COLUMNS = tuple(_COLUMN_HELP)
 # A second one would silently take the place of the first, where a user means both.
-_ONLY_ONCE = ("data", "validation_data", "query", "classifier", "encoders", "episodes_from")
+_ONLY_ONCE = (
+    "data",
+    "validation_data",
+    "query",
+    "classifier",
+    "encoders",
+    "episodes_from",
+    "audit",
+)
 _typed: weakref.WeakKeyDictionary[flags.FlagValues, list[str]] = weakref.WeakKeyDictionary()
 
 
@@ -76,7 +84,7 @@ def define_levels(values: flags.FlagValues) -> None:
 
 
 def define_model(values: flags.FlagValues) -> None:
-    define_text(values, "model", "base, small, fast or a model file.", "base")
+    define_text(values, "model", "base, large, small, fast or a model file.", "base")
     flags.DEFINE_list("encoders", None, ENCODERS_HELP, values)
 
 

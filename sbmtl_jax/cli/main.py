@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from absl import flags
 
 from sbmtl_jax import __version__
-from sbmtl_jax.cli import evaluate, export, fit, predict, prepare, report, train
+from sbmtl_jax.cli import evaluate, export, fit, label, predict, prepare, report, suggest, train
 from sbmtl_jax.cli.flags import help_text, parse
 from sbmtl_jax.errors import Diverged, InputError, Stopped
 from sbmtl_jax.files import check_local
 
 COMMANDS = {
+    "label": label,
+    "suggest": suggest,
     "predict": predict,
     "fit": fit,
     "evaluate": evaluate,

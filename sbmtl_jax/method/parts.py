@@ -189,6 +189,7 @@ class Head(nn.Module):
 
     Attributes:
         transductive: whether queries may inform each other.
+        doubts_strangers: whether a classifier evens out its answer for an unfamiliar image.
         relates_queries: whether it lets them, where they may.
         assumes_balance: whether it then needs about as many queries of each class.
         takes_groups: whether it reads `Evidence.groups`.
@@ -207,6 +208,7 @@ class Head(nn.Module):
     most_support: ClassVar[int | None] = None
 
     transductive: bool = dataclasses.field(default=True, kw_only=True)
+    doubts_strangers: bool = later(False, kw_only=True)
 
     @property
     def fixed_ways(self) -> int | None:

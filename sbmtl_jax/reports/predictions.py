@@ -6,28 +6,53 @@ from typing import TextIO
 
 import numpy as np
 
+from sbmtl_jax.classifier.audit import Audit
+from sbmtl_jax.classifier.folder import Prediction
 from sbmtl_jax.outputs import as_text
 
 _SHOWN = 20
 
 
 class PredictionTable:
-    def __init__(self, file: TextIO, classes: Sequence[str]) -> None:
-        self._write, self._classes = (
-            csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerow,
-            classes,
-        )
-        chances = [f"p_{name}" for name in classes]
-        self._write(["path", "label", "confidence", *chances, "unfamiliar", "error"])
+    """If it `accepts`, a last column says which rows may be trusted."""
 
-    def add(self, path: str, probabilities: np.ndarray, unfamiliar: bool | None) -> None:
-        numbers = probabilities.astype(float).round(6).tolist()
-        label = as_text(self._classes[int(probabilities.argmax())])
-        flag = "" if unfamiliar is None else int(unfamiliar)
-        self._write([as_text(path, "./"), label, max(numbers), *numbers, flag, ""])
+    def __init__(self, file: TextIO, classes: Sequence[str], accepts: bool = False) -> None:
+        self._write = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerow
+        self._header = ["path", "label", "confidence", *(f"p_{name}" for name in classes)]
+        self._header += ["unfamiliar", "error", "unfamiliarity", "labelled"]
+        self._header += ["accepted"] if accepts else []
+        self._write(self._header)
+
+    def add(self, x: Prediction) -> None:
+        numbers = np.r_[x.confidence, x.probabilities.astype(float)].round(6).tolist()
+        flag = "" if x.unfamiliar is None else int(x.unfamiliar)
+        cells = [as_text(x.path, "./"), as_text(x.label), *numbers, flag, ""]
+        cells += [round(x.unfamiliarity, 4), int(x.labelled), int(x.accepted)]
+        self._write(cells[: len(self._header)])
 
     def add_unreadable(self, path: str, reason: str) -> None:
-        self._write([as_text(path, "./"), *[""] * (len(self._classes) + 3), as_text(reason)])
+        cells = {"path": as_text(path, "./"), "error": as_text(reason)}
+        self._write([cells.get(column, "") for column in self._header])
+
+
+def audit_text(audit: Audit, precision: float | None, least: float) -> str:
+    (low, high), count = audit.errors(), len(audit.others)
+    text = (
+        f"Audit: {(~audit.right).sum():,} of {len(audit.right):,} random guesses are wrong, so "
+        f"{low:,} to {high:,} of the other {count:,} are ({low / max(count, 1):.1%} to "
+        f"{high / max(count, 1):.1%}, 95% interval)"
+    )
+    if precision is None:
+        return text
+    if not np.isfinite(least):
+        return (
+            f"{text}\nNo guess is accepted: the audit cannot show that any are "
+            f"{100 * precision:g}% right; audit or label more images."
+        )
+    return (
+        f"{text}\nAccepted: the {(audit.others >= least).sum():,} guesses with a confidence of "
+        f"{least:.6f} or more, which are at least {100 * precision:g}% right"
+    )
 
 
 def expectation_text(expected: float, images: int) -> str:

@@ -25,7 +25,7 @@ def upgrade(header: dict, tree: dict) -> None:
 def _upgrade_classifier(header: dict, tree: dict, pipeline: dict) -> None:
     header |= {"levels": {}, "grey_arrays": False, "names": []}
     header["quality"]["near_copies"] = []
-    tree["digests"] = np.zeros((0, 16), np.uint8)
+    tree |= {"digests": np.zeros((0, 16), np.uint8), "labels": np.zeros(0, np.int32)}
     for branch in pipeline["branches"]:
         state = tree["state"]["branches"].get(branch["name"], {})
         if branch["type"] == "Probe" and "radii" not in state:

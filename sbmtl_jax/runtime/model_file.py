@@ -137,7 +137,7 @@ def save_model(model: Model, path: str | Path) -> None:
 def load_model(
     name: str | os.PathLike, parts: Iterable[type] = (), encoders: Sources | None = None
 ) -> Model:
-    """Opens `base`, `small`, `fast`, a model file, or the folder that `sbmtl train` wrote.
+    """Opens a shipped model by its name, a model file, or the folder that `sbmtl train` wrote.
 
     Args:
         parts: your own classes, if the model has any.

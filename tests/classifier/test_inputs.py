@@ -61,7 +61,10 @@ def test_a_stream_with_no_end_is_answered_as_it_comes(fitted):
 
 
 def test_labelled_images_are_known_again(fitted):
-    assert [a.labelled for _, a in fitted.stream([SUPPORT[3], QUERIES[3]])] == [True, False]
+    assert [a.label is not None for _, a in fitted.stream([SUPPORT[3], QUERIES[3]])] == [
+        True,
+        False,
+    ]
 
 
 def thermal(labels, seed):

@@ -39,7 +39,8 @@ def rows(path="out.csv"):
 def test_predict_labels_a_tree_and_fit_then_predict_agrees(job, tmp_path, capsys):
     assert main(job) == 0
     found, classes = rows(), [f"p_class{i}" for i in range(6)]
-    assert list(found[0]) == ["path", "label", "confidence", *classes, "unfamiliar", "error"]
+    rest = ["unfamiliar", "error", "unfamiliarity", "labelled"]
+    assert list(found[0]) == ["path", "label", "confidence", *classes, *rest]
     assert len(found) == 120 and sum(row["label"] in row["path"] for row in found) > 105
     assert all(row["confidence"] == row[f"p_{row['label']}"] for row in found)
     assert "Balanced accuracy" in capsys.readouterr().out
@@ -146,7 +147,7 @@ def test_help_imports_no_jax():
         lambda text: text.replace('.png","class0"', '.png","a new class"', 1),
         lambda text: text.replace('"', ""),
         lambda text: "".join(text.splitlines(keepends=True)[:-1]),
-        lambda text: text.replace(',""\n', ',"ask about this one"\n', 1),
+        lambda text: text.replace(',"",', ',"ask about this one",', 1),
     ],
     ids=["corrected", "new class", "saved by a spreadsheet", "row deleted", "annotated"],
 )

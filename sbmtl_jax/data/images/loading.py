@@ -79,15 +79,28 @@ def read_image(
     """`load_image`, and a deep image's colours as they are stored."""
     if size < 1:
         raise ValueError(f"size must be at least 1, not {size}")
+    image, deep = _upright(source, 2 * size, levels)
+    gap = 3.0 if image.width * image.height > decoding.LARGE_PIXELS else None
+    image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=gap)
+    return np.array(image.convert("RGB")), deep
+
+
+def preview(source: ImageSource, side: int, levels: Levels) -> Image.Image:
+    """For a person to look at: in its own proportions, and at most `side` pixels a side."""
+    image, _ = _upright(source, side, levels)
+    image.thumbnail((side, side))
+    return image
+
+
+def _upright(
+    source: ImageSource, least_side: int, levels: Levels
+) -> tuple[Image.Image, np.ndarray | None]:
     try:
-        image, deep = _render(_decode(source, least_side=2 * size), levels)
+        return _render(_decode(source, least_side), levels)
     except (ImportError, MemoryError):
         raise  # No fault of the image.
     except Exception as error:  # On damaged data, decoders raise nearly every type there is.
         raise UnreadableImage(_name(source), _reason(source, error)) from error
-    gap = 3.0 if image.width * image.height > decoding.LARGE_PIXELS else None
-    image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=gap)
-    return np.array(image.convert("RGB")), deep
 
 
 def is_array(value: object) -> bool:

@@ -18,7 +18,8 @@ def holds_guesses(table: Table, label_column: int | None) -> bool:
 def without_guesses(table: Table, labels: list[str]) -> tuple[list[str], set[str]]:
     """Returns the labels with every untouched guess blank, and the classes of those guesses.
 
-    A row is a person's if its label is not the likeliest class, or its confidence is blank.
+    A row is a person's if its label is not the likeliest class, its confidence is blank, or it
+    was labelled already.
     """
     columns = {name[2:]: i for i, name in enumerate(table.header) if name.startswith("p_")}
     confidence = table.header.index("confidence")
@@ -33,6 +34,8 @@ def without_guesses(table: Table, labels: list[str]) -> tuple[list[str], set[str
         if label not in columns:
             label = respelt.get(_as_a_spreadsheet_would(label), label)
         untouched = label in columns and _number(table, row, confidence) is not None
+        if "labelled" in table.header and _number(table, row, table.header.index("labelled")):
+            untouched = False
         if untouched:
             chances = {name: _number(table, row, i) or 0 for name, i in columns.items()}
             untouched = chances[label] == max(chances.values())

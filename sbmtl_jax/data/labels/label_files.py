@@ -44,12 +44,12 @@ def read_label_file(path: str | os.PathLike, columns: LabelColumns, whole: bool 
     if image_column is None:
         image_column = find_image_column(table, taken={label_column, group_column})
     labels, guessed = read_labels(table, label_column, {image_column, group_column}), set[str]()
-    labels = [_one_label(table, row, label) for row, label in zip(table.rows, labels, strict=True)]
+    labels = [one_label(table, row, label) for row, label in zip(table.rows, labels, strict=True)]
     if predictions:
         labels, guessed = corrections.without_guesses(table, labels)
     table, labels = _labelled_rows(table, labels, predictions)
     cells = column_values(table, image_column, "image name")
-    _check_labels(table, labels)
+    check_labels(table, labels)
     groups = None if group_column is None else column_values(table, group_column, "group")
 
     # `sbmtl predict` writes paths from the folder that it was run in.
@@ -95,7 +95,7 @@ def has_label_column(path: Path) -> bool:
     return bool(matching(read_table(path, IMAGE_KEYS | LABEL_KEYS), LABEL_KEYS, set()))
 
 
-def _one_label(table: Table, row: Row, cell: str) -> str:
+def one_label(table: Table, row: Row, cell: str) -> str:
     label, *others = listed_labels(cell) or [""]
     if others:
         raise table.error(row, f"{cell!r} is several labels; keep one, or remove the row")
@@ -128,7 +128,7 @@ def image_root(columns: LabelColumns, default: Path) -> Path:
     return root
 
 
-def _check_labels(table: Table, labels: list[str]) -> None:
+def check_labels(table: Table, labels: list[str]) -> None:
     """Refuses labels that would silently make a class which the user did not mean."""
     classes = set(labels)
     for row, label in zip(table.rows, labels, strict=True):

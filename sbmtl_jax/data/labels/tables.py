@@ -43,7 +43,7 @@ class Table:
 
 def column_key(name: str) -> str:
     """Makes `Image ID`, `image_id` and `imageId` the same column."""
-    return re.sub(r"[\s_-]", "", _clean(name).casefold())
+    return re.sub(r"[\s_-]", "", clean(name).casefold())
 
 
 def read_table(path: Path, header_keys: Collection[str]) -> Table:
@@ -98,7 +98,7 @@ def _read_rows(path: Path) -> list[Row]:
         raise InputError(f'{path} is not UTF-8 text; save it as "CSV UTF-8".') from error
     except OSError as error:
         raise InputError(f"Cannot open {path} ({error.strerror}); check the path.") from error
-    rows = [Row(line, [_clean(cell) for cell in cells]) for line, cells in records]
+    rows = [Row(line, [clean(cell) for cell in cells]) for line, cells in records]
     for row in rows:
         while row.cells and not row.cells[-1]:
             row.cells.pop()
@@ -132,7 +132,7 @@ def _delimiter(text: str) -> str:
     )
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
     # Pasted text brings invisible characters, and joined files a byte-order mark.
     return unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", cell)).strip()
 

@@ -14,6 +14,7 @@ _RESNET, _DINOV2 = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 # Each model's own encoders, and whether it fine-tunes those that can be.
 SHIPPED = {
     "base": ((_RESNET, _DINOV2), True),
+    "large": (("facebook/dinov2-base", "google/siglip2-base-patch16-224"), False),
     "small": ((_RESNET,), True),
     "fast": ((_RESNET,), False),
 }
@@ -32,4 +33,4 @@ def anyway(encoders: Sequence[Encoder], fine_tunes: bool) -> Pipeline:
     ]
     for i, encoder in enumerate(e for e in encoders if fine_tunes and e.tunable):
         branches.append(FineTune(name=f"tuned{i or ''}", encoders=(encoder,), loop=_LOOP))
-    return at_their_own_sizes(Pipeline(tuple(branches), AnyWayGNN()))
+    return at_their_own_sizes(Pipeline(tuple(branches), AnyWayGNN(doubts_strangers=True)))

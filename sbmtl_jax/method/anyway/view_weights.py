@@ -16,12 +16,19 @@ _DISTINCT_SPREAD, _SPREAD_WIDTH = 0.78, 0.04
 _WHOLE_EPISODES, _LEAST_DEPTH = 0.2, 0.15
 
 
+def leading(encoders: Sequence[Encoder]) -> np.ndarray:
+    """[V], true for the last views of the encoders that know objects, or else of all."""
+    ends = np.cumsum([len(encoder.view_sizes) for encoder in encoders]) - 1
+    chosen = [i for i, e in zip(ends, encoders, strict=True) if e.knows_objects] or list(ends)
+    return np.isin(np.arange(ends[-1] + 1), chosen)
+
+
 def prior(
     encoders: Sequence[Encoder], views: list[Array], shares: Array, bounds: tuple[float, float]
 ) -> Array:
     """One shot says nothing of which views separate the classes, so the prior must.
 
-    The last views of the encoders that know objects, or else of all, lead. Together they get
+    Together the `leading` views get
 
         alike + (distinct − alike) × sigmoid((spread − 0.78) / 0.04)
 
@@ -33,13 +40,11 @@ def prior(
         shares: [S], how much each image counts. They sum to 1.
         bounds: (alike, distinct).
     """
-    ends = np.cumsum([len(encoder.view_sizes) for encoder in encoders]) - 1
-    leading = [i for i, e in zip(ends, encoders, strict=True) if e.knows_objects] or list(ends)
-    centres = [shares @ unit(views[i]) for i in leading]
+    leads = leading(encoders)
+    centres = [shares @ unit(views[i]) for i in np.flatnonzero(leads)]
     spread = jnp.stack([1 - centre @ centre for centre in centres]).max() / (1 - shares @ shares)
     alike, distinct = bounds
     share = alike + (distinct - alike) * jax.nn.sigmoid((spread - _DISTINCT_SPREAD) / _SPREAD_WIDTH)
-    leads = np.isin(np.arange(len(views)), leading)
     weights = jnp.where(leads, share / leads.sum(), (1 - share) / max((~leads).sum(), 1))
     return weights / weights.sum()
 

@@ -1,0 +1,75 @@
+"""The model's answer for every image of a catalogue, learned again as its labels change."""
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from sbmtl_jax.classifier.examples import Examples, as_rows
+from sbmtl_jax.classifier.labeller import Answer
+from sbmtl_jax.classifier.quality import learn
+from sbmtl_jax.classifier.support import SupportSet
+from sbmtl_jax.data.sets import number_values
+from sbmtl_jax.labelling.catalogue import Catalogue
+from sbmtl_jax.threads import chunked
+
+# Past this many labels, more would slow each round and teach little.
+_MOST_LEARNED = 1024
+_AT_ONCE = 1024
+
+
+class Guesses(NamedTuple):
+    """For the first N rows.
+
+    Attributes:
+        probabilities: [N, classes].
+        best, confidence, unfamiliarity: [N].
+        threshold: of unfamiliarity, if the labels can set one.
+        doubted: for each labelled row that looks like another class, that class.
+    """
+
+    classes: tuple[str, ...]
+    probabilities: np.ndarray
+    best: np.ndarray
+    confidence: np.ndarray
+    unfamiliarity: np.ndarray
+    threshold: float | None
+    doubted: dict[int, str]
+
+    def answer(self, row: int) -> Answer:
+        return Answer(self.probabilities[row], float(self.unfamiliarity[row]))
+
+    def label(self, row: int) -> str:
+        return self.classes[self.best[row]]
+
+
+def guess(catalogue: Catalogue, labels: dict[int, str], count: int) -> Guesses | None:
+    """For the first `count` rows, from the `labels` of some. None with under two classes."""
+    rows = _first_of_each_class(labels)
+    numbers, classes = number_values([labels[row] for row in rows])
+    if len(classes) < 2:
+        return None
+    digests = as_rows([catalogue.digests[row] for row in rows])
+    embedding = catalogue.embedding(rows)
+    thumbnails = np.stack([catalogue.thumbnails[row] for row in rows])
+    examples = Examples(np.array(rows), numbers, digests, digests, thumbnails, embedding)
+    support = SupportSet(catalogue.model, catalogue.embedder, examples, classes, seed=0)
+    labeller, quality, threshold = learn(support)
+
+    chances, unfamiliarity = np.empty((count, len(classes)), np.float32), np.empty(count)
+    for chunk in chunked(range(count), _AT_ONCE):
+        answers = labeller.answer(catalogue.embedding(chunk))
+        chances[chunk] = [answer.probabilities for answer in answers]
+        unfamiliarity[chunk] = [answer.unfamiliarity for answer in answers]
+    doubted = {int(image["name"]): image["suggested"] for image in quality["mislabelled"]}
+    best, confidence = chances.argmax(axis=1), chances.max(axis=1)
+    return Guesses(classes, chances, best, confidence, unfamiliarity, threshold, doubted)
+
+
+def _first_of_each_class(labels: dict[int, str]) -> list[int]:
+    """The classes take turns, each with its oldest label."""
+    counts, ranks = collections.Counter[str](), {}
+    for row, label in labels.items():
+        ranks[row] = counts[label]
+        counts[label] += 1
+    return sorted(labels, key=ranks.__getitem__)[:_MOST_LEARNED]
