@@ -28,10 +28,11 @@ def trial(model, data, foreign, shots: int, rng: np.random.Generator) -> list[tu
     def members(of, label: int) -> list:
         return [of.images[i] for i in rng.permutation(np.flatnonzero(of.labels == label)[:IMAGES])]
 
-    *known, withheld = (members(data, c) for c in rng.permutation(len(data.classes[:30]))[:5])
+    *known, withheld = (members(data, c) for c in rng.permutation(len(data.classes[:6]))[:5])
     support = [x for images in known for x in images[:shots]]
     classifier = FewShotClassifier(model).fit(support, np.arange(KNOWN).repeat(shots))
-    (gain, _), classifier.labeller_.doubt = classifier.labeller_.doubt, None
+    state = classifier.labeller_.state
+    gain, classifier.labeller_.state = state.doubt[0], state._replace(doubt=None)
     queries = [("known", c, x) for c, images in enumerate(known) for x in images[shots:]]
     queries += [("another class", -1, x) for x in withheld]
     queries += [("another set", -1, x) for x in members(foreign, rng.integers(5))]

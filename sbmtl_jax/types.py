@@ -60,10 +60,12 @@ class State(NamedTuple):
     Attributes:
         branches: by name, what each branch learned.
         targets: [S, W], as in `Support`.
+        doubt: a gain and a shift, from an image's unfamiliarity to the logit that it has no class.
     """
 
     branches: dict[str, Any]
     targets: Array
+    doubt: Any = None
 
 
 class Graph(NamedTuple):

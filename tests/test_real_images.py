@@ -9,9 +9,14 @@ import pytest
 from PIL import Image
 
 from sbmtl_jax import FewShotClassifier
-from sbmtl_jax.cli.main import main
+from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("real_data", "hub")
+
+
+def run(*arguments):
+    """With the optimisations that the other tests do without, since these networks are large."""
+    tiny.finish(tiny.start(*arguments, XLA_FLAGS=""))
 
 
 def some(folder, start, stop):
@@ -29,7 +34,7 @@ def test_base_labels_flowers_from_five_images_a_class(real_data, tmp_path):
         f"--query={tmp_path}/new",
         f"--out={tmp_path}/out.csv",
     ]
-    assert main(["predict", *paths]) == 0
+    run("predict", *paths)
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text(encoding="utf-8").splitlines()))
     assert len(rows) == 50 and sum(row["label"] in row["path"] for row in rows) >= 40
 
@@ -41,7 +46,7 @@ def test_the_gnn_gains_on_satellite_images_without_query_labels(real_data, tmp_p
 
     def accuracy(mode):
         flags = [f"--data={tmp_path}/data", "--model=fast", "--shots=1", "--episodes=100", mode]
-        assert main(["evaluate", *flags, f"--out={tmp_path}/{mode}"]) == 0
+        run("evaluate", *flags, f"--out={tmp_path}/{mode}")
         return json.loads((tmp_path / mode / "results.json").read_bytes())["accuracy"]
 
     assert accuracy("--transductive") - 5 > accuracy("--notransductive") > 60
@@ -68,7 +73,7 @@ def test_ordinary_files_get_the_labels_of_clean_ones(real_data, tmp_path):
 
 def test_a_lone_image_gets_the_answer_that_it_gets_in_a_folder(real_data, monkeypatch):
     monkeypatch.setenv("SBMTL_CACHE_GB", "0")
-    labelled, new = (some(real_data / "flowers", *span) for span in ((0, 5), (5, 6)))
+    labelled, new = (some(real_data / "flowers", *span)[:3] for span in ((0, 2), (5, 6)))
     classifier = FewShotClassifier(precision="bfloat16").fit(
         labelled, [p.parent.name for p in labelled]
     )

@@ -12,7 +12,6 @@ import numpy as np
 from sbmtl_jax import outputs
 from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.portable import portable
-from sbmtl_jax.classifier.strangers import with_doubt
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.pipeline import classify
@@ -45,7 +44,6 @@ def export_onnx(classifier: FewShotClassifier, path: str | os.PathLike) -> None:
 
     def of_one(image: jax.Array) -> jax.Array:
         answers = classify(pipeline, weights, labeller.state, image[None])
-        answers = with_doubt(answers, labeller.state.targets, labeller.doubt)
         return answers.probabilities[0, labeller.columns]
 
     # jax2onnx patches JAX and Flax while it traces, so it gets a finished trace.

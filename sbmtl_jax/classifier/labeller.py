@@ -14,7 +14,6 @@ from flax import serialization
 from jax import Array
 
 from sbmtl_jax.classifier.examples import keys
-from sbmtl_jax.classifier.strangers import with_doubt
 from sbmtl_jax.data.frames import changed, digest
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_image
@@ -29,7 +28,6 @@ from sbmtl_jax.types import Answers, Embedding, State
 
 # The sizes of the graphs in which queries inform each other. The GNNs were trained on the first.
 GRAPH_SIZES = (80, 160, 320, 640, 1280)
-_ARRAYS = ("columns", "digests", "labels", "doubt")
 
 
 class Answer(NamedTuple):
@@ -51,15 +49,9 @@ _Read = tuple[int, np.ndarray | UnreadableImage]
 
 
 def _classify(
-    pipeline: Pipeline,
-    head: dict,
-    state: State,
-    doubt: Array | None,
-    embedding: Embedding,
-    mask: Array,
+    pipeline: Pipeline, head: dict, state: State, embedding: Embedding, mask: Array
 ) -> Answers:
-    answers = steps.classify(pipeline, {"head": head}, state, None, mask, embedding)
-    return with_doubt(answers, state.targets, doubt)
+    return steps.classify(pipeline, {"head": head}, state, None, mask, embedding)
 
 
 class Labeller:
@@ -68,7 +60,6 @@ class Labeller:
     Attributes:
         columns: for each class, the column of the state's targets that holds it.
         digests, labels: uint8 [labelled images, 16], and each one's class. Before format 3, none.
-        doubt: a `Familiarity.line`, if the head asks for one.
     """
 
     def __init__(
@@ -79,25 +70,26 @@ class Labeller:
         columns: np.ndarray,
         digests: np.ndarray,
         labels: np.ndarray,
-        doubt: np.ndarray | None = None,
     ) -> None:
         self.model, self.embedder, self.state, self.columns = model, embedder, state, columns
-        self.digests, self.labels, self.doubt = digests, labels, doubt
+        self.digests, self.labels = digests, labels
         self._chunk = max(16, embedder.chunk)
 
     @property
     def arrays(self) -> dict:
         """What it takes, beside the model, to make it again."""
         state = serialization.to_state_dict(self.state)
-        rest = {name: x for name in _ARRAYS if (x := getattr(self, name)) is not None}
-        return {"state": state, **rest}
+        known = {"columns": self.columns, "digests": self.digests, "labels": self.labels}
+        return {"state": state, **known}
 
     @classmethod
     def from_arrays(cls, model: Model, arrays: dict) -> "Labeller":
         stored = arrays["state"].get("branches", {})
         branches = {b.name: b.restore(stored.get(b.name, {})) for b in model.pipeline.branches}
-        state = State(branches, arrays["state"]["targets"])
-        return cls(model, Embedder(model), state, **{x: arrays[x] for x in _ARRAYS if x in arrays})
+        state = State(branches, arrays["state"]["targets"], arrays["state"].get("doubt"))
+        return cls(
+            model, Embedder(model), state, arrays["columns"], arrays["digests"], arrays["labels"]
+        )
 
     def can_be_transductive(self) -> bool:
         """Whether images can inform each other, when their mix of classes is unknown."""
@@ -151,7 +143,7 @@ class Labeller:
         answers: list[Answer] = []
         for rows in chunked(range(count), size):
             padded = jax.tree.map(lambda x, rows=rows: x[np.resize(rows, size)], embedding)
-            outputs = function(*self._on_device, self.doubt, padded, np.arange(size) < len(rows))
+            outputs = function(*self._on_device, padded, np.arange(size) < len(rows))
             probabilities, unfamiliarity = (np.asarray(x)[: len(rows)] for x in outputs)
             if not np.isfinite(probabilities).all():
                 raise Diverged("The model's scores are NaN; check the model file.")

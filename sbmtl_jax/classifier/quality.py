@@ -39,7 +39,7 @@ def learn(support: SupportSet) -> tuple[Labeller, dict, float | None]:
     """Also returns the quality report, and the unfamiliarity past which an image is flagged."""
     (quality, familiarity), labeller = _cross_validate(support), support.adapt()
     if familiarity and support.model.pipeline.head.doubts_strangers:
-        labeller.doubt = familiarity.line
+        labeller.state = labeller.state._replace(doubt=familiarity.doubt)
     return labeller, quality, familiarity.threshold if familiarity else None
 
 

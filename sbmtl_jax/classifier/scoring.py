@@ -38,7 +38,7 @@ def evaluate_classifier(classifier: FewShotClassifier, data: ImageSet, name: str
     levels = classifier.query_levels
     levels = dataclasses.replace(levels, window=levels.window or "each")
     frames = Frames(dataclasses.replace(data, levels=levels), labeller.model.pipeline.frame_size)
-    places, fitted_on = np.array(drop_exact_copies(frames)), set(keys(labeller.digests))
+    places, fitted_on = drop_exact_copies(frames).places, set(keys(labeller.digests))
     fresh = [row for row in range(len(places)) if frames.digests[row] not in fitted_on]
     if not fresh:
         raise InputError(f"The classifier was fitted on every image of {name}; give other images.")

@@ -8,12 +8,9 @@ and its probabilities become (1 − s) × p + s / classes, which keeps their ord
 `experiments/strangers.py` fits the slope and the bias.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
-
-from sbmtl_jax.types import Answers
 
 SLOPE, BIAS = 2.0, -2.5
 # The share of ordinary images that are flagged as unfamiliar.
@@ -35,15 +32,7 @@ class Familiarity(NamedTuple):
         return cls(threshold, total / (len(values) + _PRIOR_COUNT))
 
     @property
-    def line(self) -> np.ndarray:
-        """The logit of s as a gain and a shift of u, which a classifier stores."""
+    def doubt(self) -> np.ndarray:
+        """For a `State`: the logit of s, as a gain and a shift of u."""
         gain = SLOPE / self.spread
         return np.array([gain, BIAS - gain * self.threshold], np.float32)
-
-
-def with_doubt(answers: Answers, targets: Any, line: Any) -> Answers:
-    if line is None:
-        return answers
-    (probabilities, unfamiliarity), present = answers, targets.any(axis=0)
-    strange, even = jax.nn.sigmoid(line[0] * unfamiliarity + line[1]), present / present.sum()
-    return Answers(probabilities + strange[:, None] * (even - probabilities), unfamiliarity)

@@ -45,6 +45,7 @@ class Session:
         self.history: list[tuple[int, float]] = []
         self.problems: dict[str, str] = {}
         self._names: dict[int, list[str]] = {}
+        self._places: dict[str, int] = {}
         self._map: FolderMap | None = None
         self._guesses: Guesses | None = None
         self._learned_from: tuple | None = None
@@ -81,8 +82,10 @@ class Session:
             return Standing(self._map, present[:count], marks, self._guesses)
 
     def classes(self) -> list[str]:
-        """In the order of their first labels."""
-        return list(dict.fromkeys(x.label for x in self.ledger.marks.values() if x.label))
+        """In an order that holds for the sitting, so that each keeps its key."""
+        with self._lock:
+            names = dict.fromkeys(x.label for x in self.ledger.marks.values() if x.label)
+            return sorted(names, key=lambda name: self._places.setdefault(name, len(self._places)))
 
     def path(self, row: int) -> Path:
         with self._lock:
@@ -118,6 +121,7 @@ class Session:
             if not (old and changes):
                 raise InputError(f"There is no class {old!r} now.")
             self._undoable[tab].append((changes, self.ledger.change(changes)))
+            self._places.setdefault(new, self._places[old])
             return new
 
     def undo(self, tab: str) -> list[int]:

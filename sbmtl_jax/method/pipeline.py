@@ -295,7 +295,11 @@ def classify(
         for branch in pipeline.running_branches
     ]
     given = [x for x in opinions if x is not None] or [1 - probabilities.max(axis=1)]
-    return Answers(probabilities, jnp.stack(given).mean(axis=0))
+    unfamiliarity, present = jnp.stack(given).mean(axis=0), state.targets.any(axis=0)
+    if state.doubt is not None:
+        strange = jax.nn.sigmoid(state.doubt[0] * unfamiliarity + state.doubt[1])
+        probabilities += strange[:, None] * (present / present.sum() - probabilities)
+    return Answers(probabilities, unfamiliarity)
 
 
 def init_weights(pipeline: Pipeline, ways: int, key: Array, given: dict | None = None) -> Weights:

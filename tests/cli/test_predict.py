@@ -72,6 +72,7 @@ def test_an_unreadable_query_gets_a_row_and_a_status(job, tmp_path, capsys, mode
 
 @pytest.mark.parametrize("mode", ["--notransductive", "--transductive"])
 def test_an_interrupted_run_keeps_the_old_output_and_resumes(job, tmp_path, monkeypatch, mode):
+    monkeypatch.setattr("sbmtl_jax.classifier.labeller.GRAPH_SIZES", (80,))
     assert main([*job, mode]) == 0
     before, put, label = (tmp_path / "out.csv").read_bytes(), labelling.Journal.put, Labeller.label
     answered = []

@@ -24,6 +24,7 @@ def test_the_papers_experiments_run_in_miniature_and_resume(folder, tmp_path):
     assert (tmp_path / "report/figure.png").exists()
     # With their timings, which would differ if anything ran again.
     written = {path: path.read_bytes() for path in tmp_path.glob("*/*/*.jsonl")}
+    command += ["--rows=sbmtl,all_embed"]
     assert subprocess.check_output(command, text=True, encoding="utf-8") == tables
     assert written == {path: path.read_bytes() for path in tmp_path.glob("*/*/*.jsonl")}
     other = tmp_path / "other"

@@ -124,6 +124,14 @@ def test_copies_share_a_label_and_bad_files_are_listed(start, photos):
     assert labelled(session) == {"photos/again.png": "cat", "photos/class0/00.png": "cat"}
 
 
+def test_a_class_keeps_its_key_when_its_first_label_changes(start):
+    session = start()
+    session.mark({0: "cat", 1: "dog", 2: "cat"}, False, "tab")
+    session.mark({0: "dog"}, False, "tab")
+    session.rename("cat", "lynx", "tab")
+    assert session.classes() == ["lynx", "dog"]
+
+
 def test_a_failed_write_changes_nothing(start, monkeypatch):
     session = start()
     answer(session, [0])

@@ -20,7 +20,7 @@ from sbmtl_jax.types import Embedding, Scores, Support, Weights
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Pixels(Encoder):
+class UnrunEncoder(Encoder):
     """Hands on the images as "pixels", for a branch that runs all of `inner` itself."""
 
     inner: Encoder
@@ -28,7 +28,7 @@ class Pixels(Encoder):
     independent = True
 
     @classmethod
-    def before(cls, inner: Encoder) -> "Pixels":
+    def before(cls, inner: Encoder) -> "UnrunEncoder":
         fields = {field.name: getattr(inner, field.name) for field in dataclasses.fields(Encoder)}
         return cls(inner=inner, **fields)
 
@@ -135,4 +135,6 @@ def select(loss: Callable[[Array], Array], sizes: list[list[int]]) -> Array:
 
 
 def arrange(pipeline: Pipeline) -> Pipeline:
-    return each_encoder(on_final_features(pipeline, IncrementalSelection, "ims"), Pixels.before)
+    return each_encoder(
+        on_final_features(pipeline, IncrementalSelection, "ims"), UnrunEncoder.before
+    )
