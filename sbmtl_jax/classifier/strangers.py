@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-SLOPE, BIAS = 2.0, -2.5
+SLOPE, BIAS = 1.73, -1.92
 # The share of ordinary images that are flagged as unfamiliar.
 _FALSE_ALARMS = 0.05
 # A few images may agree by chance, so the spread is taken as if so many more had the usual one.
