@@ -24,7 +24,7 @@ from sbmtl_jax.labelling.standing import Standing
 from sbmtl_jax.reports.markdown import table
 
 DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
-TRIALS = flags.DEFINE_integer("trials", 4, "Folders of each kind from each set.")
+TRIALS = flags.DEFINE_integer("trials", 6, "Folders of each kind from each set.")
 CLASSES, IMAGES, LABELS_A_CLASS, AUDITED, AUDITS = 10, 40, 3, 70, 20
 
 
@@ -88,6 +88,7 @@ def errors(folder: Folder, audits: dict, rng: np.random.Generator) -> dict[str, 
                 audits[f"{precision}: kept to, if any passed"].append(kept.mean() >= precision)
     found = {"ours": right, "random": folder.guess(list(range(count)))[0]}
     found["regression"] = folder.by_margin()
+    audits["expected − true share of errors"].append(right.mean() - confidence.mean())
     return {name: 100 * (~x).sum() / len(folder.map) for name, x in found.items()}
 
 

@@ -1,6 +1,7 @@
 """The model's answer for every image of a catalogue, learned again as its labels change."""
 
 import collections
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,11 @@ from sbmtl_jax.classifier.quality import learn
 from sbmtl_jax.classifier.support import SupportSet
 from sbmtl_jax.data.sets import number_values
 from sbmtl_jax.labelling.catalogue import Catalogue
-from sbmtl_jax.threads import chunked
 
 # Past this many labels, more would slow each round and teach little.
 _MOST_LEARNED = 1024
-_AT_ONCE = 1024
+# The most images that inform each other. An image's cost grows with it.
+_GRAPH = 640
 
 
 class Guesses(NamedTuple):
@@ -57,8 +58,9 @@ def guess(catalogue: Catalogue, labels: dict[int, str], count: int) -> Guesses |
     labeller, quality, threshold = learn(support)
 
     chances, unfamiliarity = np.empty((count, len(classes)), np.float32), np.empty(count)
-    for chunk in chunked(range(count), _AT_ONCE):
-        answers = labeller.answer(catalogue.embedding(chunk))
+    dealt = sorted(range(count), key=catalogue.digests.__getitem__)
+    for chunk in np.array_split(dealt, math.ceil(count / _GRAPH)):
+        answers = labeller.answer(catalogue.embedding(chunk), transductive=True)
         chances[chunk] = [answer.probabilities for answer in answers]
         unfamiliarity[chunk] = [answer.unfamiliarity for answer in answers]
     doubted = {int(image["name"]): image["suggested"] for image in quality["mislabelled"]}
