@@ -2,27 +2,42 @@
 
 python experiments/clicks_speed.py --images=20000
 
-The images are shrunk to 28 px, which leaves the views as wide.
+Random features of the pixels, as many as `base` has, stand in for its encoders.
 """
 
 import dataclasses
+import functools
+import os
 import resource
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from absl import app, flags
-from common import write_photos
+from common import report_errors, write_photos
 
 from sbmtl_jax import FewShotClassifier, load_model
 from sbmtl_jax.labelling.server import make_app
 from sbmtl_jax.labelling.session import Session
+from sbmtl_jax.runtime.cache import Embedder
 
 IMAGES = flags.DEFINE_integer("images", 2000, "In the folder.")
 CLASSES, LABELS = 10, 30
 
 
+@functools.cache
+def projection(size: int) -> np.ndarray:
+    return np.random.default_rng(size).standard_normal((48, size), np.float32) / 500
+
+
+def random_views(_, encoder, frames: np.ndarray) -> dict:
+    pixels = frames[:, ::7, ::7].reshape(len(frames), -1).astype(np.float32)
+    return {"views": np.sin(pixels @ projection(sum(encoder.view_sizes)))}
+
+
+@mock.patch.object(Embedder, "_compute", random_views)
 def measure(folder: Path) -> None:
     base = load_model("base")
     model = base._replace(pipeline=dataclasses.replace(base.pipeline, image_size=28))
@@ -46,7 +61,7 @@ def measure(folder: Path) -> None:
             cards = suggested(*rest[:2])
             seconds.append(time.perf_counter() - start)
     session.learn()
-    session.mark({cards[0]["row"]: None, card["row"]: None}, False, "")
+    session.mark({card["row"]: None}, False, "")
     start = time.perf_counter()
     session.learn()
     print(
@@ -58,9 +73,10 @@ def measure(folder: Path) -> None:
 
 
 def main(_: list[str]) -> None:
+    os.environ["SBMTL_CACHE_GB"] = "0"
     with tempfile.TemporaryDirectory() as scratch:
         measure(write_photos(Path(scratch, "photos"), CLASSES, IMAGES.value // CLASSES, (32, 24)))
 
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(report_errors(main))
