@@ -45,7 +45,7 @@ def write_folders(session: Session, precision: float | None, links: bool) -> Pat
 
 
 def write_classifier(session: Session) -> Path:
-    """A whole fit, which also learns from the audit and fine-tunes if that pays."""
+    """A whole fit, which also learns from the audit."""
     path = _beside(session, "classifier.safetensors")
     outputs.check(path, functools.partial(model_file.is_intact, "classifier"))
     marks = {row: x.label for row, x in _settled(session).marks.items() if x.label}
