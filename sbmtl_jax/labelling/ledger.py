@@ -89,7 +89,8 @@ class Ledger:
         marks, absent = {}, set()
         if self.path.read_bytes().split() not in ([], [",".join(COLUMNS).encode()]):
             table = read_table(self.path, COLUMNS)
-            if table.header_line != 1 or tuple(table.header) not in (COLUMNS[:2], COLUMNS):
+            header = tuple(name.casefold() for name in table.header)
+            if table.header_line != 1 or header not in (COLUMNS[:2], COLUMNS):
                 raise InputError(
                     f"{self.path} is not a table from sbmtl label or suggest, and writing it would "
                     f"lose what else it holds; give it the columns {','.join(COLUMNS)}, or choose "
