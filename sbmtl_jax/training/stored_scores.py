@@ -81,8 +81,9 @@ def _varied_examples(run: Training, model: Model) -> Callable[[int], Example]:
         varied.draw_pool(run.frames.data, config.episode, seed, index)
         for index in range(config.head_episodes)
     ]
-    kept = tuple(filter(None, (b.for_head_training() for b in model.pipeline.branches)))
-    harder = model._replace(pipeline=dataclasses.replace(model.pipeline, branches=kept))
+    harder = model._replace(
+        pipeline=edits.each_branch(model.pipeline, lambda b: b.for_head_training())
+    )
     stored = stored_scores(run, harder, [pool.task for pool in pools])
     rows = max(len(pool.task.targets) for pool in pools)
 
@@ -116,7 +117,7 @@ def _branch_scores(run: Training, model: Model, branch: Branch, tasks: list[Task
     cache = disk_cache()
 
     def key(task: Task) -> str:
-        pixels = [run.frames.digest(i).hex() for i in (*task.support, *task.queries)]
+        pixels = [run.frames.digests[i].hex() for i in (*task.support, *task.queries)]
         return fingerprint(prefix, pixels, task.targets, task.key)
 
     entries = [cache.get(key(task)) for task in tasks]
@@ -143,8 +144,7 @@ def _compute(model: Model, frames: Frames, tasks: dict[int, Task]) -> Iterator[t
     if not tasks:
         return
     used = sorted({int(i) for task in tasks.values() for i in (*task.support, *task.queries)})
-    labelled = sorted({int(i) for task in tasks.values() for i in task.support})
-    runner, by_shape = Runner(model, frames, used, labelled=labelled), collections.defaultdict(list)
+    runner, by_shape = Runner(model, frames, used), collections.defaultdict(list)
     for index, task in tasks.items():
         by_shape[len(task.support), len(task.queries)].append(index)
 
