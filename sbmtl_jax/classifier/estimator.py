@@ -11,9 +11,10 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.classifier.examples import Examples
 from sbmtl_jax.classifier.inputs import as_images, joined_classes, labelled_set
-from sbmtl_jax.classifier.labeller import Answer, Labeller, Outcome
+from sbmtl_jax.classifier.labeller import Labeller, Outcome
 from sbmtl_jax.classifier.quality import learn, with_shareable_names
 from sbmtl_jax.classifier.support import SupportSet, check_size, for_folders
 from sbmtl_jax.config import SHIPPED_MODELS, LabelConfig

@@ -4,17 +4,19 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.classifier.audit import Audit
-from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.journal import Journal
-from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.data.images.loading import UnreadableImage
 from sbmtl_jax.files import fingerprint, stamp
 from sbmtl_jax.progress import progress
+
+if TYPE_CHECKING:  # A wrong flag is refused before JAX is imported.
+    from sbmtl_jax.classifier.estimator import FewShotClassifier
 
 _SECONDS_BETWEEN_COMMITS = 2
 
@@ -59,7 +61,7 @@ class LabelledFiles:
 
     def __init__(
         self,
-        classifier: FewShotClassifier,
+        classifier: "FewShotClassifier",
         paths: Sequence[str],
         journal: Journal,
         audited: dict[str, str],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sbmtl_jax.classifier.labeller import Answer
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import checksum, in_use
 

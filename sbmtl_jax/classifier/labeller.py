@@ -6,13 +6,13 @@ import functools
 import math
 import os
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import serialization
 from jax import Array
 
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.classifier.examples import keys
 from sbmtl_jax.data.frames import changed, digest
 from sbmtl_jax.data.images.levels import Levels
@@ -28,20 +28,6 @@ from sbmtl_jax.types import Answers, Embedding, State
 
 # The sizes of the graphs in which queries inform each other. The GNNs were trained on the first.
 GRAPH_SIZES = (80, 160, 320, 640, 1280)
-
-
-class Answer(NamedTuple):
-    """What is said of one image.
-
-    Attributes:
-        probabilities: [classes].
-        unfamiliarity: higher is less like anything labelled.
-        label: if the classifier was fitted on this image, the place of its class.
-    """
-
-    probabilities: np.ndarray
-    unfamiliarity: float
-    label: int | None = None
 
 
 Outcome = tuple[int, Answer | UnreadableImage]

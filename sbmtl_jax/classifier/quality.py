@@ -5,7 +5,8 @@ import warnings
 
 import numpy as np
 
-from sbmtl_jax.classifier.labeller import Answer, Labeller
+from sbmtl_jax.classifier.answer import Answer
+from sbmtl_jax.classifier.labeller import Labeller
 from sbmtl_jax.classifier.strangers import Familiarity
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
 from sbmtl_jax.evaluation import metrics

@@ -5,10 +5,10 @@ import dataclasses
 
 import numpy as np
 
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.examples import keys
 from sbmtl_jax.classifier.inputs import refuse_respelt
-from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.config import RESULTS_FORMAT
 from sbmtl_jax.data.frames import Frames, changed
 from sbmtl_jax.data.near_copies import Likeness, features_of

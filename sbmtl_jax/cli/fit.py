@@ -6,6 +6,7 @@ sbmtl fit --classifier=classifier.safetensors --support=more/ --out=classifier.s
 
 import dataclasses
 import functools
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,7 +51,8 @@ def settings(values: FlagValues) -> dict:
 
 
 def refuse_support_as_out(values: FlagValues) -> None:
-    out, *support = (Path(x).expanduser().resolve() for x in (values.out, *(values.support or ())))
+    given = (values.out, *(values.support or ()))
+    out, *support = (os.path.realpath(Path(x).expanduser()) for x in given)
     if out in support:
         raise InputError(f"--out={values.out} is also --support; choose another --out.")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sbmtl_jax.classifier.answer import Answer
 from sbmtl_jax.classifier.examples import Examples, as_rows
-from sbmtl_jax.classifier.labeller import Answer
 from sbmtl_jax.classifier.quality import learn
 from sbmtl_jax.classifier.support import SupportSet
 from sbmtl_jax.data.sets import number_values

@@ -2,9 +2,9 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sbmtl_jax import outputs
-from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.folder import LabelledFiles, Prediction
 from sbmtl_jax.classifier.inputs import refuse_respelt
 from sbmtl_jax.classifier.journal import journal
@@ -21,6 +21,9 @@ from sbmtl_jax.reports.predictions import (
     expectation_text,
     quality_text,
 )
+
+if TYPE_CHECKING:  # A wrong flag is refused before JAX is imported.
+    from sbmtl_jax.classifier.estimator import FewShotClassifier
 
 
 class FolderJob:
@@ -44,7 +47,7 @@ class FolderJob:
         self.audited = self._read_audit(Path(audit).expanduser()) if audit else {}
 
     def run(
-        self, classifier: FewShotClassifier, out: Path, with_page: bool = True
+        self, classifier: "FewShotClassifier", out: Path, with_page: bool = True
     ) -> tuple[PredictionPage, str]:
         """Returns the page, and a summary as text."""
         refuse_respelt(list(map(str, classifier.classes_)), self.audited.values())
@@ -72,7 +75,7 @@ class FolderJob:
         return page, "\n".join([*lines, quality_text(classifier.quality_)])
 
     def _write_table(
-        self, classifier: FewShotClassifier, files: LabelledFiles, least: float, table: Path
+        self, classifier: "FewShotClassifier", files: LabelledFiles, least: float, table: Path
     ) -> PredictionPage:
         page = PredictionPage(
             files.classes, classifier.model_name_, classifier.transductive, classifier.query_levels

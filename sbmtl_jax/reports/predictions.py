@@ -2,15 +2,13 @@
 
 import csv
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 import numpy as np
 
+from sbmtl_jax.classifier.audit import Audit
+from sbmtl_jax.classifier.folder import Prediction
 from sbmtl_jax.outputs import as_text
-
-if TYPE_CHECKING:  # The pages import this, and need no JAX.
-    from sbmtl_jax.classifier.audit import Audit
-    from sbmtl_jax.classifier.folder import Prediction
 
 _SHOWN = 20
 
@@ -25,7 +23,7 @@ class PredictionTable:
         self._header += ["accepted"] if accepts else []
         self._write(self._header)
 
-    def add(self, x: "Prediction") -> None:
+    def add(self, x: Prediction) -> None:
         numbers = np.r_[x.confidence, x.probabilities.astype(float)].round(6).tolist()
         flag = "" if x.unfamiliar is None else int(x.unfamiliar)
         cells = [as_text(x.path, "./"), as_text(x.label), *numbers, flag, ""]
@@ -37,7 +35,7 @@ class PredictionTable:
         self._write([cells.get(column, "") for column in self._header])
 
 
-def audit_text(audit: "Audit", precision: float | None, least: float) -> str:
+def audit_text(audit: Audit, precision: float | None, least: float) -> str:
     (low, high), count = audit.errors(), len(audit.others)
     text = (
         f"Audit: {(~audit.right).sum():,} of {len(audit.right):,} random guesses are wrong, so "

@@ -131,6 +131,15 @@ def test_an_unreadable_support_image_stops_the_run(job, tmp_path, capsys):
     assert "01.png" in capsys.readouterr().err and not (tmp_path / "out.csv").exists()
 
 
+def test_a_wrong_out_is_refused_before_jax_is_imported(job, tmp_path):
+    (tmp_path / "out.csv").symlink_to("out.csv")
+    script = (
+        "import sys; from sbmtl_jax.cli.main import main;"
+        "sys.exit(main(sys.argv[1:]) != 2 or 'jax' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, *job], check=True)
+
+
 def test_help_imports_no_jax():
     script = (
         "import sys; from sbmtl_jax.cli.main import COMMANDS, main;"
