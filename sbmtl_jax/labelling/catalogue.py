@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.support import for_folders
 from sbmtl_jax.data.frames import digest, thumbnail
 from sbmtl_jax.data.images import depth
@@ -50,10 +51,17 @@ class Catalogue:
         self._views: list[np.ndarray] = []
         self._rows: dict[bytes, int] = {}
 
+    @classmethod
+    def for_images(cls, settings: FewShotClassifier, images: Sequence[ImageSource]) -> "Catalogue":
+        """An empty one, with the window that these images need."""
+        catalogue = cls(settings.chosen_model(), Levels.parse(settings.window, settings.bands))
+        catalogue._choose_window(images)
+        return catalogue
+
     def __len__(self) -> int:
         return len(self._rows)
 
-    def choose_window(self, images: Sequence[ImageSource]) -> None:
+    def _choose_window(self, images: Sequence[ImageSource]) -> None:
         """One scale for the deep images, from a sample, so that reading can start at once."""
         if self.levels.window:
             return

@@ -66,13 +66,11 @@ class Ledger:
         self._stamp: str | None = None
         self.refresh()
 
-    def refresh(self) -> bool:
-        """Returns whether the file had changed. If it is gone, the next change writes it again."""
-        if not self.path.exists() or (stamp := files.stamp(self.path)) == self._stamp:
-            return False
-        self._read()
-        self._stamp = stamp
-        return True
+    def refresh(self) -> None:
+        """If the file is gone, the next change writes it again."""
+        if self.path.exists() and (stamp := files.stamp(self.path)) != self._stamp:
+            self._read()
+            self._stamp = stamp
 
     def change(self, changes: Changes) -> Changes:
         """Returns what would undo it. None takes a mark away."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.config import MOST_CLASSES
-from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.labelling.catalogue import Catalogue
 from sbmtl_jax.labelling.folder_map import FolderMap
@@ -39,9 +38,7 @@ class Session:
         self.files = list_images(self.folder, out)
         if self.ledger.marks and not self.ledger.marks.keys() & self.files.keys():
             raise InputError(f"{out} holds the labels of other images; choose another --out.")
-        levels = Levels.parse(classifier.window, classifier.bands)
-        self.catalogue = Catalogue(classifier.chosen_model(), levels)
-        self.catalogue.choose_window([file.path for file in self.files.values()])
+        self.catalogue = Catalogue.for_images(classifier, [x.path for x in self.files.values()])
         self.history: list[tuple[int, float]] = []
         self.problems: dict[str, str] = {}
         self._names: dict[int, list[str]] = {}

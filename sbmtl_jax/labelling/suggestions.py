@@ -9,7 +9,6 @@ import numpy as np
 
 from sbmtl_jax.classifier.estimator import FewShotClassifier
 from sbmtl_jax.classifier.inputs import as_images, labelled_set
-from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.labelling.catalogue import MOST_IMAGES, Catalogue, check_count
@@ -41,10 +40,7 @@ def suggest(
     check_count(len(images), "the query")
     known = None if labelled is None else list(as_images(labelled))
     support = labelled_set(known, labels, None)[0] if known else None
-    classifier = FewShotClassifier(**settings)
-    levels = Levels.parse(classifier.window, classifier.bands)
-    catalogue = Catalogue(classifier.chosen_model(), levels)
-    catalogue.choose_window(images)
+    catalogue = Catalogue.for_images(FewShotClassifier(**settings), images)
 
     given: dict[int, int] = {}
     for position, row in enumerate(catalogue.read(support.images) if support else ()):
