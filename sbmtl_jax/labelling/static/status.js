@@ -35,6 +35,6 @@ function drawAudit({ audit, left }) {
     : "When the errors stop falling, check some random images to learn the true figure.";
   $("accept-text").textContent =
     audit?.threshold == null
-      ? "No guess is vouched for yet. At 95% that takes 65 or more right ones."
+      ? "No guess is vouched for yet. At 95% that takes 63 or more right ones."
       : `${number(audit.accepted)} guesses pass: ${audit.threshold ? `those over ${percent(audit.threshold)} sure` : "all"}.`;
 }
