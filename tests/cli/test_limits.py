@@ -14,7 +14,8 @@ def capped(arguments, file_bytes=2**30):
         "    resource.setrlimit(getattr(resource, 'RLIMIT_' + name), (most, most))\n"
         "from sbmtl_jax.cli.main import main; sys.exit(main())"
     )
-    command = [sys.executable, "-c", script, *arguments]
+    # -B, or the cap on files cuts short the bytecode that later processes import.
+    command = [sys.executable, "-B", "-c", script, *arguments]
     process = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert process.returncode and "Traceback" not in process.stderr, process.stderr
     return process.stderr.splitlines()[-1]
