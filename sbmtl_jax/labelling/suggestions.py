@@ -31,7 +31,7 @@ def suggest(
 
     Args:
         labelled, labels: what is labelled so far, among `images` or not.
-        audit: draw them at random instead, to test a classifier on.
+        audit: draw them at random instead, by the `seed`, to test a classifier on.
         settings: those of `FewShotClassifier`, such as `model`.
     """
     if not 1 <= count <= MOST_SUGGESTIONS:
@@ -40,7 +40,8 @@ def suggest(
     check_count(len(images), "the query")
     known = None if labelled is None else list(as_images(labelled))
     support = labelled_set(known, labels, None)[0] if known else None
-    catalogue = Catalogue.for_images(FewShotClassifier(**settings), images)
+    classifier = FewShotClassifier(**settings)
+    catalogue = Catalogue.for_images(classifier, images)
 
     given: dict[int, int] = {}
     for position, row in enumerate(catalogue.read(support.images) if support else ()):
@@ -50,7 +51,8 @@ def suggest(
         given[row] = support.labels[position]
     positions = _first_positions(catalogue, images)
     if audit:
-        rows = sorted(positions.keys() - given.keys(), key=catalogue.digests.__getitem__)[:count]
+        left = sorted(positions.keys() - given.keys(), key=catalogue.digests.__getitem__)
+        rows = np.random.default_rng(classifier.seed).permutation(left)[:count].tolist()
     else:
         folder, numbers = FolderMap(catalogue), np.full(len(catalogue), NO_LABEL)
         numbers[list(given)] = list(given.values())

@@ -63,6 +63,14 @@ def test_lists_add_up_and_end_in_audited_class_folders(common, capsys):
     assert main([*job, "--sort_into=again"]) == 2 and "blank" in capsys.readouterr().err
 
 
+def test_an_audit_is_drawn_by_the_seed_and_not_by_the_files_order(photos, anyway_file):
+    def drawn(images, seed):
+        return [images[i] for i in suggest(images, 10, audit=True, model=anyway_file, seed=seed)]
+
+    images = sorted(photos.rglob("*.png"))
+    assert drawn(images, 0) == drawn(images[::-1], 0) != drawn(images, 1)
+
+
 def test_a_labelled_image_keeps_its_label_through_a_second_round(common):
     lines = [f"photos/class{c}/0{i}.png,class{c}\n" for c in range(3) for i in range(8)]
     Path("mine.csv").write_text("".join(["path,label\n", *lines, "photos/class0/19.png,class2\n"]))
