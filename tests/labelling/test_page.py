@@ -26,7 +26,9 @@ def server(photos, anyway_file):
 @pytest.fixture
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM).new_context()
+        context = playwright.chromium.launch(executable_path=CHROMIUM).new_context()
+        context.set_default_timeout(120_000)
+        yield context
 
 
 def label_by_keyboard(page):
@@ -84,11 +86,17 @@ def test_a_folder_is_sorted_by_keyboard_and_a_kill_loses_nothing(server, browser
     until(10, page)
     page.keyboard.press("r")
     page.keyboard.insert_text("renamed")
-    page.keyboard.press("Enter")
+    held = []
+    page.route("**/images/guessed?*", lambda route: held.append(route))
+    with page.expect_request("**/images/guessed?*"):
+        page.keyboard.press("Enter")
     expect(page.locator("#classes b").first).to_have_text("renamed")
 
+    # The renamed class's images arrive late, and must not take the view back.
     page.keyboard.press("f")
     expect(page.locator("#strict")).to_be_focused()
+    with page.expect_request_finished(lambda request: "images/guessed" in request.url):
+        held[0].continue_()
     for key in ("Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     expect(page.locator("#written")).to_contain_text("photos.sorted")

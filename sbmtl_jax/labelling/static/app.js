@@ -13,6 +13,9 @@ const suggestions = new Queue("next");
 let state = { classes: [] };
 let view = suggestions;
 let tab = "label";
+let wanted = { tab };
+let statesAsked = 0;
+let stateShown = 0;
 let reviewed = null;
 let showsMine = false;
 let saving = false;
@@ -61,8 +64,11 @@ function drawClasses() {
 }
 
 async function update() {
+  const asked = ++statesAsked;
+  const found = await get("state", { precision: precision() });
+  if (asked < stateShown) return;
   const before = JSON.stringify([state.history, state.mapped, state.learning]);
-  state = await get("state", { precision: precision() });
+  [state, stateShown] = [found, asked];
   drawStatus(state);
   drawClasses();
   if (before !== JSON.stringify([state.history, state.mapped, state.learning])) {
@@ -87,11 +93,15 @@ async function attempt(action) {
   draw();
 }
 
+// A slow answer takes away neither a view that was asked for later, nor a name being typed.
 async function open(name, opened) {
+  const asked = (wanted = { tab: name });
   await opened.load();
+  if (asked !== wanted) return;
   [tab, view] = [name, opened];
   draw();
   document.querySelector("main").scrollTop = 0;
+  if (document.activeElement === $("name")) return;
   if (view.section === "many") $("grid").focus({ preventScroll: true });
   else if (view === FINISH) $("strict").focus();
   else document.activeElement.blur();
@@ -164,7 +174,7 @@ const ACTIONS = {
     const { rows } = await post("undo");
     say(`Undone: ${counted(rows.length, "image")}.`);
     await update();
-    await (tab === "classes" ? openClass() : view.undone(rows));
+    await (wanted.tab === "classes" ? openClass() : view.undone(rows));
   },
   zoom,
   name: () => $("name").focus(),
@@ -272,8 +282,9 @@ onSubmit("name-form", () => {
 onSubmit("rename-form", async () => {
   $("rename").close();
   const { name } = await post("rename", { old: reviewed, new: $("new-name").value });
+  reviewed = name;
   await update();
-  await openClass(name);
+  if (wanted.tab === "classes") await openClass();
 });
 
 draw();
