@@ -35,7 +35,7 @@ def run(values: FlagValues, *folders: str) -> None:
     if len(folders) != 1 or not folders[0] or not Path(folders[0]).expanduser().is_dir():
         raise InputError("Give one folder of images: sbmtl label FOLDER.")
     folder = Path(folders[0]).expanduser().resolve()
-    out = Path(values.out or f"{folder}.labels.csv").expanduser().resolve()
+    out = Path(os.path.realpath(Path(values.out or f"{folder}.labels.csv").expanduser()))
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out={values.out} is not a .csv file; give one.")
 

@@ -63,6 +63,17 @@ def test_lists_add_up_and_end_in_audited_class_folders(common, capsys):
     assert main([*job, "--sort_into=again"]) == 2 and "blank" in capsys.readouterr().err
 
 
+def test_an_output_that_links_to_itself_is_refused(common, capsys):
+    Path("loop.csv").symlink_to("loop.csv")
+    predict = ["predict", *common, "--support=photos"]
+    for command in (
+        ["label", "photos", "--out=loop.csv"],
+        [*predict, "--out=loop.csv", "--sort_into=sorted"],
+        [*predict, "--sort_into=loop.csv"],
+    ):
+        assert main(command) == 2 and "loop.csv" in capsys.readouterr().err
+
+
 def test_an_audit_is_drawn_by_the_seed_and_not_by_the_files_order(photos, anyway_file):
     def drawn(images, seed):
         return [images[i] for i in suggest(images, 10, audit=True, model=anyway_file, seed=seed)]
