@@ -7,6 +7,7 @@ from pathlib import Path
 from sbmtl_jax.errors import InputError
 
 WEIGHTS = "model.safetensors"
+_LONGEST_WAIT = 24 * 60 * 60
 # For the shipped models, and for files older than format 3, which name no revision.
 _REVISIONS = {
     "timm/resnet18.a1_in1k": "491b427b45c94c7fb0e78b5474cc919aff584bbf",
@@ -52,12 +53,15 @@ def find_if_any(source: str, filename: str, revision: str | None) -> Path | None
         return path if path.is_file() else None
 
     import huggingface_hub
+    from huggingface_hub import constants
 
     revision = revision or _REVISIONS.get(source)
     # The cache comes first, so that a run needs no network and its weights never change under it.
     cached = huggingface_hub.try_to_load_from_cache(source, filename, revision=revision)
     if cached is not None:
         return Path(cached) if isinstance(cached, str) else None
+    # A wait that is set to "for ever" overflows its HTTP client's clock.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT)
     try:
         return Path(huggingface_hub.hf_hub_download(source, filename, revision=revision))
     except huggingface_hub.errors.RemoteEntryNotFoundError:
