@@ -14,7 +14,7 @@ from tests import tiny
 FOLDER = tiny.ROOT / "tests/released"
 LABELS = np.arange(tiny.WAYS).repeat(3)
 SUPPORT, QUERIES = (tiny.images(LABELS, seed, noise=90) for seed in (0, 1))
-ANSWERS_2 = json.loads((FOLDER / "answers_2.json").read_bytes())
+ANSWERS_2, ANSWERS_3 = (json.loads((FOLDER / f"answers_{n}.json").read_bytes()) for n in (2, 3))
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,20 @@ def test_format_2_keeps_its_unfamiliarity_and_scales_each_deep_image_alone(tmp_p
         found = [answer.unfamiliarity for _, answer in classifier.stream(QUERIES)]
         np.testing.assert_allclose(found, ANSWERS_2["unfamiliarity"], atol=2e-4)
         assert classifier.threshold_ == ANSWERS_2["threshold"]
+
+
+def test_format_3_keeps_its_answers():
+    stored = FewShotClassifier.load(FOLDER / "views_classifier_3.safetensors")
+    found = [answer.unfamiliarity for _, answer in stored.stream(QUERIES)]
+    np.testing.assert_allclose(found, ANSWERS_3["unfamiliarity"], atol=2e-4)
+    assert stored.threshold_ == ANSWERS_3["threshold"]
+    refitted = FewShotClassifier(FOLDER / "views_model_3.safetensors", precision="float32")
+    refitted.fit(SUPPORT[1:], LABELS[1:])
+    for classifier, tolerance in ((stored, 2e-4), (refitted, 5e-3)):
+        for mode in ("inductive", "transductive"):
+            classifier.set_params(transductive=mode == "transductive")
+            found = classifier.predict_proba(QUERIES)
+            np.testing.assert_allclose(found, ANSWERS_3[mode], atol=tolerance)
 
 
 @pytest.fixture
