@@ -1,6 +1,7 @@
 """Atomic writes, the cache folder, and output folders that belong to one run."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -151,6 +152,15 @@ def check_local(out: str | os.PathLike) -> None:
             f"--out is on {found[1]}://, and only a local path can be written; mount that "
             "storage, or copy the results there afterwards."
         )
+    try:
+        Path(out).expanduser().stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise InputError(f"{out} leads through a loop of links; choose another.") from None
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
 
 
 def check_run_folder(out: Path, identity: dict, shorter: dict | None = None) -> None:

@@ -21,7 +21,7 @@ _UNSAFE = re.compile(
 
 def check_destination(out: Path, source: Path) -> None:
     files.check_local(out)
-    if source.is_dir() and Path(os.path.realpath(out)).is_relative_to(source.resolve()):
+    if source.is_dir() and files.is_inside(out, source):
         raise InputError(f"--sort_into={out} is inside {source}; choose a folder outside it.")
     if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"--sort_into={out} holds other files; choose a new or empty folder.")

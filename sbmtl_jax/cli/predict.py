@@ -5,7 +5,6 @@ sbmtl predict --support=labelled/ --query=unlabelled/ --out=predictions.csv
 The exit status is 3 if some images could not be read; their rows say why.
 """
 
-import os
 import shutil
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from absl.flags import DEFINE_boolean, DEFINE_float, FlagValues
 
 from sbmtl_jax.cli import fit, flags
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import is_inside
 
 if TYPE_CHECKING:
     from sbmtl_jax.classifier.estimator import FewShotClassifier
@@ -65,7 +65,7 @@ def run(values: FlagValues) -> int:
     out = Path(values.out).expanduser()
     if out.suffix.lower() == ".html":
         raise InputError(f"--out={out} is the name of the report; give a .csv file.")
-    if job.sorted and Path(os.path.realpath(out)).is_relative_to(os.path.realpath(job.sorted)):
+    if job.sorted and is_inside(out, job.sorted):
         raise InputError(f"--out={out} is inside --sort_into; choose a place outside it.")
     fit.refuse_support_as_out(values)
     outputs.check(out)

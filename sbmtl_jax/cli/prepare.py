@@ -11,6 +11,7 @@ from absl.flags import DEFINE_integer, FlagValues
 from sbmtl_jax.cli import flags
 from sbmtl_jax.data.sets import LabelColumns
 from sbmtl_jax.errors import InputError
+from sbmtl_jax.files import is_inside
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def run(values: FlagValues) -> None:
     columns, levels = flags.read(LabelColumns, values), flags.read_levels(values)
     flags.require(values, "data", "out")
     source, out = Path(values.data).expanduser(), Path(values.out).expanduser()
-    if source.is_dir() and out.resolve().is_relative_to(source.resolve()):
+    if source.is_dir() and is_inside(out, source):
         raise InputError(
             f"--out={out} is inside --data and would pass for a class; put it outside."
         )

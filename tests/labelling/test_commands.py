@@ -70,6 +70,7 @@ def test_an_output_that_links_to_itself_is_refused(common, capsys):
         ["label", "photos", "--out=loop.csv"],
         [*predict, "--out=loop.csv", "--sort_into=sorted"],
         [*predict, "--sort_into=loop.csv"],
+        *([name, "--data=photos", "--out=loop.csv/a"] for name in ("prepare", "evaluate", "train")),
     ):
         assert main(command) == 2 and "loop.csv" in capsys.readouterr().err
 
