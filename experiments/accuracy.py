@@ -1,6 +1,6 @@
-"""Measures the shipped models, their ablations and the baseline on the same episodes. It resumes.
+"""Measures the shipped models, their ablations and the baselines on the same episodes. It resumes.
 
-python experiments/accuracy.py --data=eurosat,cropdisease,isic,chestx,flowers --out=runs/accuracy
+python experiments/accuracy.py --data=flowers,eurosat,cropdisease,isic,chestx --out=runs/accuracy
 """
 
 import dataclasses
@@ -9,125 +9,107 @@ from pathlib import Path
 
 import numpy as np
 from absl import app, flags
-from accuracy_tables import MIXES, tables
+from accuracy_tables import MIXES, TARGETS, tables
 from common import EXPORT, report_errors
-from sklearn.linear_model import LogisticRegression
 
-from sbmtl_jax import files
-from sbmtl_jax.config import EpisodeConfig, EvaluateConfig
-from sbmtl_jax.data.episodes import EpisodeSampler
-from sbmtl_jax.data.frames import Frames
+from sbmtl_jax import EpisodeConfig, EvaluateConfig, Model, files, load_model, open_images
+from sbmtl_jax.config import SHIPPED_MODELS
+from sbmtl_jax.data.episodes import keep_classes
 from sbmtl_jax.data.sets import ImageSet
-from sbmtl_jax.data.sources import open_images
-from sbmtl_jax.evaluation.copies import drop_exact_copies
-from sbmtl_jax.evaluation.evaluate import Evaluation, evaluate_together
+from sbmtl_jax.data.sources import set_names
+from sbmtl_jax.evaluation.evaluate import evaluate_together
+from sbmtl_jax.evaluation.evaluation import Evaluation
 from sbmtl_jax.method import edits
-from sbmtl_jax.method.pipeline import Model
-from sbmtl_jax.method.softmax_sum import SoftmaxSum
-from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.runtime.model_file import load_model
+from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.pipeline import Pipeline
+from sbmtl_jax.method.registry import find_method
 
-DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
+_PARTS = ("users", "benchmark", "mixes", "ablation")
+DATA = flags.DEFINE_list("data", [], "The data sets.")
 OUT = flags.DEFINE_string("out", None, "A folder for the results.", required=True)
-SHOTS = flags.DEFINE_list("shots", "1,5,20,50", "Where a set has enough images.")
-EPISODES = flags.DEFINE_integer("episodes", 100, "With fine-tuning; half as many above 5 shots.")
-FAST_EPISODES = flags.DEFINE_integer("fast_episodes", 600, "Of `fast` on its own.")
+MODELS = flags.DEFINE_list("models", list(SHIPPED_MODELS), "Names or model files.")
+PARTS = flags.DEFINE_list("parts", list(_PARTS), "The tables to fill.")
+SHOTS = flags.DEFINE_list("shots", "1,2,5,20,50", "Those to run, of each table's.")
+EPISODES = flags.DEFINE_integer("episodes", 200, "In a cell of up to 5 shots.")
+LONG_EPISODES = flags.DEFINE_integer("long_episodes", 24, "In a cell of more.")
+CLASSES = flags.DEFINE_integer("classes", None, "Use only so many of a set, evenly spread.")
+IMAGES = flags.DEFINE_integer("images_per_class", None, "Use only so many of each.")
 
 
-def load_models() -> dict[str, Model]:
-    """The shipped models and their ablations, over one copy of the encoders."""
-    base = load_model("base")
-    models = {"base": base}
-    for name in ("small", "fast"):
-        model = load_model(name)
-        models[name] = model._replace(weights={**base.weights, "head": model.weights["head"]})
-    tuned = dataclasses.replace(edits.with_branches(base.pipeline, "tuned"), head=SoftmaxSum())
-    return models | {
-        "joint_probe": base._replace(pipeline=edits.with_branches(base.pipeline, "joint_probe")),
-        "tuned": base._replace(pipeline=tuned),
+def opened(spec: str) -> ImageSet:
+    data = open_images(spec)
+    count = len(data.classes)
+    classes = np.linspace(0, count - 1, min(CLASSES.value or count, count)).round().astype(int)
+    return keep_classes(data, classes, IMAGES.value)
+
+
+def rows_of(name: str, pipeline: Pipeline, part: str, shots: int) -> dict[str, Pipeline]:
+    """Each row of a cell that this model gives."""
+    alone = edits.inductive(pipeline)
+    if part == "ablation":
+        probe, (hand_set,) = alone.branches[0], anyway(alone.encoders, False, None).branches
+        upright = dataclasses.replace(probe, prior=probe.prior.clone(turns=()))
+        changed = {"hand_set": dataclasses.replace(hand_set, name="hand_set"), "upright": upright}
+        return {row: dataclasses.replace(alone, branches=(x,)) for row, x in changed.items()}
+    rows = {f"{name}.inductive": alone}
+    if part != "users":
+        rows[f"{name}.transductive"] = pipeline
+    elif name in ("base", "large"):
+        rows[f"{name}.logistic"] = find_method("logistic").arrange(pipeline)
+    if pipeline.reads_frames() and shots > 5:
+        rows[f"{name}.probe"] = edits.with_branches(alone, "probe")
+    return rows
+
+
+def cells_of(name: str, data: ImageSet, part: str) -> list[tuple[int, int, str]]:
+    """The ways, the shots and the mix of queries."""
+    if part in ("users", "ablation"):
+        return [(min(10, len(data.classes)), shots, "balanced") for shots in (1, 2, 5, 20)]
+    if part == "mixes":
+        return [(5, shots, mix) for shots in (1, 5) for mix in MIXES]
+    spare = np.bincount(data.labels).min() - EpisodeConfig.queries
+    return [(5, shots, "balanced") for shots in (5, 20, 50) if shots <= spare and name in TARGETS]
+
+
+def measure(name: str, model: Model, set_name: str, data: ImageSet, part: str) -> dict:
+    """By cell and row, each episode's accuracy and the calibration error."""
+    evaluations = {}
+    for ways, shots, mix in cells_of(set_name, data, part):
+        config = EvaluateConfig(
+            episode=EpisodeConfig(ways, shots, **MIXES[mix]),
+            episodes=EPISODES.value if shots <= 5 else LONG_EPISODES.value,
+        )
+        rows = rows_of(name, model.pipeline, part, shots) if str(shots) in SHOTS.value else {}
+        for row, pipeline in rows.items():
+            key = f"{shots}.{mix}.{row}"
+            out = Path(OUT.value, "runs", set_name, part, key)
+            evaluations[key] = Evaluation(config, model._replace(pipeline=pipeline), out, name)
+    results = evaluate_together(data, list(evaluations.values()))
+    return {
+        key: {
+            "accuracies": np.round(found["episode_accuracies"], 1).tolist(),
+            "calibration_error": round(found["calibration_error"], 4),
+        }
+        for key, found in zip(evaluations, results, strict=True)
     }
 
 
-def distinct_frames(base: Model, data: ImageSet) -> Frames:
-    """The images that an evaluation draws its episodes from."""
-    frames = Frames(data, base.pipeline.frame_size)
-    drop_exact_copies(frames)
-    return frames
-
-
-def class_tokens(base: Model, frames: Frames) -> np.ndarray:
-    everything = range(len(frames.data))
-    chunks = Embedder(base).embed_many(frames, everything)
-    width = base.pipeline.encoders[-1].view_sizes[-1]
-    return np.concatenate([chunk["vit"]["views"][:, -width:].copy() for chunk in chunks])
-
-
-def baseline(tokens: np.ndarray, sampler: EpisodeSampler, episodes: int) -> list[float]:
-    return [
-        100
-        * LogisticRegression(max_iter=1000)
-        .fit(tokens[episode.support], episode.support_labels)
-        .score(tokens[episode.queries], episode.query_labels)
-        for episode in map(sampler, range(episodes))
-    ]
-
-
-def measure(models: dict, data: ImageSet, tokens: np.ndarray, shots: int, out: Path) -> dict:
-    """Returns, by row, each episode's accuracy and the calibration error."""
-    episodes = EPISODES.value if shots <= 5 else EPISODES.value // 2
-
-    def both_modes(name: str, mix: str, count: int, suffix: str = "") -> list[Evaluation]:
-        episode = EpisodeConfig(shots=shots, **MIXES[mix])
-        return [
-            Evaluation(
-                EvaluateConfig(
-                    episode=episode,
-                    episodes=count,
-                    precision="float32",
-                    transductive=mode == "transductive",
-                ),
-                models[name],
-                out / f"{name}{suffix}.{mix}.{mode}",
-                name,
-            )
-            for mode in ("transductive", "inductive")
-        ]
-
-    shared = [e for name in models for e in both_modes(name, "balanced", episodes)]
-    if shots <= 20:
-        mixed = [(name, mix) for name in ("base", "small") for mix in list(MIXES)[1:]]
-        shared += [e for pair in mixed for e in both_modes(*pair, episodes)]
-    rows = {}
-    for evaluations in (shared, both_modes("fast", "balanced", FAST_EPISODES.value, "_alone")):
-        for evaluation, results in zip(
-            evaluations, evaluate_together(data, evaluations), strict=True
-        ):
-            rows[evaluation.out.name] = {
-                "accuracies": np.round(results["episode_accuracies"], 1).tolist(),
-                "calibration_error": round(results["calibration_error"], 4),
-            }
-    accuracies = baseline(tokens, EpisodeSampler(data, EpisodeConfig(shots=shots), 0), episodes)
-    return rows | {"baseline": {"accuracies": np.round(accuracies, 1).tolist()}}
-
-
 def main(_: list[str]) -> None:
-    out, models, cells = Path(OUT.value), load_models(), {}
-    for spec in DATA.value:
-        frames = distinct_frames(models["base"], open_images(spec))
-        data, tokens = frames.data, class_tokens(models["base"], frames)
-        name = data.benchmark or Path(spec).name
-        for shots in map(int, SHOTS.value):
-            if shots + EpisodeConfig().queries > np.bincount(data.labels).min():
-                continue
-            # Each evaluation resumes, and refuses a folder that holds other settings.
-            cell = f"{name}_{shots}shot"
-            cells[name, shots] = measure(models, data, tokens, shots, out / cell)
-            text = json.dumps(cells[name, shots], separators=(",", ":")) + "\n"
-            for folder in filter(None, (out, EXPORT.value)):
-                files.write_text(Path(folder) / f"{cell}.json", text)
-    text = tables(cells)
-    for folder in filter(None, (out, EXPORT.value)):
-        files.write_text(Path(folder) / "tables.md", text + "\n")
+    folders = [Path(folder) for folder in (OUT.value, EXPORT.value) if folder]
+    for spec in MODELS.value:
+        name, model = Path(spec).stem, load_model(spec)
+        parts = [part for part in PARTS.value if name == "base" or part in _PARTS[:2]]
+        for set_name, path in set_names(DATA.value).items():
+            for part in parts:
+                found = measure(name, model, set_name, opened(path), part)
+                for shots in {key.split(".")[0] for key in found}:
+                    rows = {key: x for key, x in found.items() if key.split(".")[0] == shots}
+                    text = json.dumps(rows, separators=(",", ":")) + "\n"
+                    for folder in folders:
+                        files.write_text(folder / f"{part}.{set_name}.{name}.{shots}.json", text)
+    text = tables(folders[0])
+    for folder in folders:
+        files.write_text(folder / "tables.md", text + "\n")
     print(text)
 
 

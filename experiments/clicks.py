@@ -18,7 +18,7 @@ from sbmtl_jax.classifier.audit import Audit
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.labelling.catalogue import Catalogue
 from sbmtl_jax.labelling.folder_map import FolderMap
-from sbmtl_jax.labelling.guesses import guess
+from sbmtl_jax.labelling.guesses import Guesser
 from sbmtl_jax.labelling.ledger import Mark
 from sbmtl_jax.labelling.standing import Standing
 from sbmtl_jax.reports.markdown import table
@@ -35,6 +35,7 @@ class Folder:
         images = rng.permutation([i for x, n in zip(members, sizes, strict=True) for i in x[:n]])
         self.catalogue, self.ways = Catalogue(model, Levels()), len(sizes)
         rows = list(self.catalogue.read(data.images[i] for i in images))
+        self.paths = {row: data.images[i] for row, i in zip(rows, images, strict=True)}
         self.truths = np.zeros(len(self.catalogue), int)
         self.truths[rows], self.smallest = data.labels[images], classes[-1]
         self.map = FolderMap(self.catalogue)
@@ -49,7 +50,7 @@ class Folder:
     def guess(self, rows: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """Whether each other image is right, and its confidence."""
         labels, others = {x: str(self.truths[x]) for x in rows}, self.others(rows)
-        guesses = guess(self.catalogue, labels, len(self.map))
+        guesses = Guesser(self.catalogue)(labels, self.paths, len(self.map))
         right = np.array(guesses.classes, int)[guesses.best] == self.truths
         return right[others], guesses.confidence[others]
 
@@ -58,7 +59,7 @@ class Folder:
 
     def by_margin(self) -> np.ndarray:
         """The rival: a random round, and then rounds of the smallest margins."""
-        (*_, encoder), rows = self.catalogue.model.pipeline.encoders, list(range(self.ways))
+        (encoder,), rows = self.catalogue.model.pipeline.encoders, list(range(self.ways))
         x = 20 * normalize(encoder.final(self.catalogue.embedding(self.others([]))[encoder.name]))
         while True:
             others = self.others(rows)

@@ -24,6 +24,7 @@ from sbmtl_jax.runtime.cache import Embedder
 
 DATA = flags.DEFINE_list("data", None, "Three or more data sets.", required=True)
 CLASSES, IMAGES, COPIED, TRIALS = 4, 20, 4, 48
+ENCODERS = (["timm/resnet18.a1_in1k", "facebook/dinov2-small"], ["timm/resnet18.a1_in1k"])
 # The share of distinct images that may be taken for a copy of a neighbour.
 FALSE_ALARMS = 0.01
 # Distinct images that look alike: tiny ones, and faint ones whose class is their brightness.
@@ -80,7 +81,7 @@ def fit(terms, copies):
 
 
 def main(_: list[str]) -> None:
-    embedders = [Embedder(load_model(name)) for name in ("base", "fast")]
+    embedders = [Embedder(load_model("base", encoders=names)) for names in ENCODERS]
     found = [
         (Path(spec).name, kind, terms)
         for spec in DATA.value

@@ -51,7 +51,7 @@ def fit(kinds: np.ndarray, z: np.ndarray) -> tuple[float, float]:
 
 def main(_: list[str]) -> None:
     model, rng = load_model("base"), np.random.default_rng(0)
-    model = model._replace(pipeline=edits.with_branches(model.pipeline, "joint_probe"))
+    model = model._replace(pipeline=edits.with_branches(model.pipeline, "probe"))
     opened = [open_images(spec) for spec in DATA.value]
     found = [
         (Path(spec).name, *row)

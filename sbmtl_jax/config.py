@@ -11,7 +11,7 @@ RESULTS_FORMAT = 1
 MOST_CLASSES, MOST_SUPPORT_IMAGES = 1000, 10_000
 MOST_EPISODES, MOST_STEPS, MOST_IMAGE_SIZE = 100_000, 10**9, 1024
 SHIPPED_MODELS = ("base", "large", "small", "fast")
-STAGES = ("supervised", "episodic", "meta", "head")
+STAGES = ("supervised", "episodic", "meta", "head", "rates")
 GROUPINGS = ("single", "by_label", "random")
 PRECISIONS = ("auto", "float32", "bfloat16")
 METHOD_HELP = "A method to run on the model's encoders, in place of its own."
@@ -229,6 +229,9 @@ class TrainConfig(_RunConfig):
     )
     head_steps: int = setting(
         4000, "Steps on stored branch scores.", at_least=1, at_most=MOST_STEPS
+    )
+    rates_steps: int = setting(
+        200, "Steps that learn the adapters' rates and their trust.", at_least=1, at_most=MOST_STEPS
     )
     head_episodes: int = setting(400, "Episodes whose branch scores are stored.", at_least=1)
     images_per_class: int | None = setting(

@@ -12,6 +12,8 @@ from jax import Array
 Weights = dict[str, Any]
 # For each encoder's name, its outputs by name, each with one row an image.
 Embedding = dict[str, dict[str, Array]]
+# Where an embedding holds the images themselves, for a branch that reads them: {"pixels": ...}.
+FRAMES = "frames"
 # For each encoder's name, the means and variances that its trunk normalises with.
 Statistics = dict[str, Any]
 
@@ -38,6 +40,18 @@ class Normalization(enum.StrEnum):
         return self is Normalization.STORED
 
 
+class Advice(NamedTuple):
+    """What a branch found in a support set, for the branches after it.
+
+    Attributes:
+        scores: [S, W], each image's when it is left out.
+        trust: [8], how far each turn of an image keeps its class, from 0 to 1.
+    """
+
+    scores: Array
+    trust: Array
+
+
 class Support(NamedTuple):
     """The embedded support set.
 
@@ -52,6 +66,7 @@ class Support(NamedTuple):
     targets: Array
     augmented: Embedding | None = None
     groups: Array | None = None
+    advice: Advice | None = None
 
 
 class State(NamedTuple):

@@ -1,6 +1,5 @@
 """Models and images small enough to test with, made by the same code as the real ones."""
 
-import dataclasses
 import functools
 import os
 import socket
@@ -13,11 +12,13 @@ import jax
 import numpy as np
 from PIL import Image
 
-from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.anyway.gnn import AnyWayGNN
+from sbmtl_jax.method.anyway.probe import Probe
 from sbmtl_jax.method.encoders import ResNetViews
 from sbmtl_jax.method.paper import recipes
+from sbmtl_jax.method.paper.fine_tune import FineTune
 from sbmtl_jax.method.paper.inner_loop import InnerLoop
-from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.runtime.devices import Compiled
 from sbmtl_jax.runtime.model_file import SHIPPED_FOLDER, read_file, save_model
@@ -37,10 +38,10 @@ def images(labels, seed=0, size=SIZE, noise=40):
     return noisy.clip(0, 255).astype(np.uint8)
 
 
-def write_classes(root, classes=6, count=12, seed=0):
+def write_classes(root, classes=6, count=12, seed=0, noise=40):
     for label in range(classes):
         (root / f"class{label}").mkdir(parents=True)
-        for i, image in enumerate(images([label] * count, [seed, label])):
+        for i, image in enumerate(images([label] * count, [seed, label], noise=noise)):
             Image.fromarray(image).save(root / f"class{label}" / f"{i:02}.png")
     return root
 
@@ -64,9 +65,14 @@ def paper_model():
 
 @functools.cache
 def anyway_model():
-    """`small` and its trained GNN, on a random encoder."""
+    """The hand-set probe and a fine-tuned block under a trained GNN, on a random encoder."""
     encoder = ResNetViews(name="resnet", net=ResNet((1, 1), 8), adapted_blocks=1, frozen=True)
-    pipeline = dataclasses.replace(anyway([encoder], fine_tunes=True), image_size=SIZE)
+    loop = InnerLoop("adam", 0.005, batch_size=16, epochs=8, max_steps=12)
+    branches = (
+        Probe(name="resnet_probe", encoders=(encoder,)),
+        FineTune(name="tuned", encoders=(encoder,), loop=loop),
+    )
+    pipeline = Pipeline(branches, AnyWayGNN(), SIZE)
     weights = {
         "encoders": {"resnet": jax.device_get(jax.jit(encoder.init)(jax.random.key(0)))},
         "head": read_file(SHIPPED_FOLDER / "small.safetensors", "model")[1]["head"],

@@ -60,7 +60,7 @@ ROWS = {
     "resnet": Job("ResNet-18 features, a JPEG", "resnet", repeats=2, rivals=_WITH_ONNX),
     "vit": Job("DINOv2 features, a JPEG", "vit", rivals=_WITH_ONNX),
     "siglip": Job("SigLIP 2 features, a JPEG", "siglip", rivals=_WITH_ONNX),
-    "fast": Job("`fast`, an episode on cached features", "fast", repeats=200, rivals=()),
+    "fast": Job("`fast`, an episode on cached features", "fast", 112, repeats=200, rivals=()),
     "host": Job("host time, an episode", "host", 84, repeats=4, rivals=()),
     "host_step": Job("host time, a supervised step", "host_step", 32, repeats=50, rivals=()),
     "one_image": Job("one image through `base`", "one_image", repeats=16, rivals=()),

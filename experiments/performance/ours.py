@@ -126,7 +126,7 @@ def training_step(row: Job, scratch: Path, timed: Callable = timed) -> dict:
 
 
 def features(row: Job, scratch: Path) -> dict:
-    pipeline = anyway([ENCODERS[row.kind]], fine_tunes=False)
+    pipeline = anyway([ENCODERS[row.kind]], fine_tunes=False, prior=None)
     os.environ["SBMTL_CACHE_GB"] = "0"
     embedder = Embedder(random_model(pipeline, scratch))
     frames = Frames(open_images(scratch / "photos"), row.size, keep_bytes=0)
@@ -142,13 +142,13 @@ def fast(row: Job, scratch: Path) -> dict:
     from sklearn.linear_model import LogisticRegression
     from sklearn.preprocessing import scale
 
-    model = random_model(anyway([ENCODERS["resnet"]], fine_tunes=False), scratch)
-    frames = decoded(scratch, row.size)
+    pipeline = edits.with_image_size(anyway([ENCODERS["vit"]], fine_tunes=False), row.size)
+    model, frames = random_model(pipeline, scratch), decoded(scratch, row.size)
     predict, variant = predictor(model, frames, row, None)
     ours = timed(lambda: list(predict(row.repeats)), row.repeats, lambda: list(predict(64)))
-    # The rival reads the last layer alone, a fifteenth of the features. Scaled, it converges soon.
+    # The rival reads the last layer alone, and no turned copy. Scaled, it converges soon.
     embedding = Embedder(model).embed_indices(frames, range(len(frames.data)))
-    x = scale(embedding["resnet"]["views"][:, -512:].astype(float))
+    x = scale(ENCODERS["vit"].final(embedding["vit"]).astype(float))
     episodes = [in_pixel_order(variant.sampler(index), frames) for index in range(row.repeats)]
 
     def regress() -> None:
@@ -187,7 +187,7 @@ def host_step(row: Job, scratch: Path) -> dict:
 def one_image(row: Job, scratch: Path) -> dict:
     """Its rival is an image's share of a folder."""
     os.environ["SBMTL_CACHE_GB"] = "0"
-    model = random_model(anyway([ENCODERS["resnet"], ENCODERS["vit"]], fine_tunes=True), scratch)
+    model = random_model(anyway([ENCODERS["vit"]], fine_tunes=True), scratch)
     paths = sorted(scratch.glob("photos/*/*"))
     classifier = FewShotClassifier(model, precision=PRECISION)
     classifier.fit(paths[::14], [path.parent.name for path in paths[::14]])

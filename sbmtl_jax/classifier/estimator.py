@@ -26,12 +26,13 @@ from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.forks import refuse_forked_worker
 from sbmtl_jax.method import edits
-from sbmtl_jax.method.pipeline import Model
+from sbmtl_jax.method.pipeline import Model, without
 from sbmtl_jax.method.registry import find_method
 from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.descriptions import weights_fingerprint
 from sbmtl_jax.runtime.encoders import Sources, with_encoders
+from sbmtl_jax.types import FRAMES
 
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
@@ -130,7 +131,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         data = dataclasses.replace(data, labels=new_places[data.labels], levels=self.query_levels)
         frames = Frames(data, model.pipeline.frame_size)
         earlier = earlier._replace(labels=old_places[earlier.labels])
-        self._learn(model, embedder, earlier.followed_by(Examples.of(frames, embedder)), every)
+        later = Examples.of(frames, embedder, len(earlier.labels))
+        self._learn(model, embedder, earlier.followed_by(later), every)
         self.levels_ = frames.data.levels
         return self
 
@@ -182,7 +184,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         """
         header, tree = self._pack()
         if examples and self.examples_ is not None:
-            tree["examples"] = self.examples_._asdict()
+            features = without(self.examples_.embedding, FRAMES)  # A file is for sharing.
+            tree["examples"] = self.examples_._replace(embedding=features)._asdict()
             header["names"] = [shareable(name, parts=2) for name in tree["examples"].pop("names")]
         model_file.write_file(Path(path).expanduser(), "classifier", header, tree)
 

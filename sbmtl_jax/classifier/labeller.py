@@ -21,6 +21,7 @@ from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
@@ -121,7 +122,7 @@ class Labeller:
     def answer(self, embedding: Embedding, transductive: bool = False) -> list[Answer]:
         """Answers embedded images, in chunks of one size, so that one program serves any count."""
         count = len(jax.tree.leaves(embedding)[0])
-        size = self._chunk
+        size = self.embedder.chunk if self._reads_frames else self._chunk
         if transductive:
             size = next((x for x in GRAPH_SIZES if x >= count), GRAPH_SIZES[-1])
         static = (self._in_mode(transductive),)
@@ -142,7 +143,16 @@ class Labeller:
 
     @functools.cached_property
     def _on_device(self) -> tuple[dict, State]:
-        return jax.device_put((self.model.weights.get("head", {}), self.state))
+        pipeline, weights, _ = self.model
+        state = self.state
+        if self._reads_frames:
+            state = devices.compiled(steps.with_weights, (pipeline,), FULL)(weights, state)
+        return jax.device_put((weights.get("head", {}), state))
+
+    @property
+    def _reads_frames(self) -> bool:
+        branches = self.model.pipeline.branches
+        return any(b.reads_frames() and self.state.branches[b.name] for b in branches)
 
     @functools.cached_property
     def _whole_embedder(self) -> Embedder:
@@ -178,8 +188,14 @@ class Labeller:
         transductive: bool = False,
         lone: bool = False,
     ) -> list[Answer]:
-        answers = self.answer(self.embedder(digests, load, lone), transductive) if digests else []
-        return list(map(self._with_label, answers, digests))
+        if not digests:
+            return []
+        if self._reads_frames:
+            frames = load(list(range(len(digests))))
+            embedding = steps.with_frames(self.embedder(digests, frames.__getitem__, lone), frames)
+        else:
+            embedding = self.embedder(digests, load, lone)
+        return list(map(self._with_label, self.answer(embedding, transductive), digests))
 
     def _alone(self, read: list[_Read]) -> list[Outcome]:
         frames = [frame for _, frame in read if isinstance(frame, np.ndarray)]

@@ -43,6 +43,8 @@ def _step(step: Any, inputs: list) -> list:
     primitive, settings = step.primitive, step.params
     if platforms := settings.get("branches_platforms"):
         return _run(settings["branches"][platforms.index(None)], inputs[1:])
+    if primitive.name == "cond" and not isinstance(inputs[0], jax.core.Tracer):
+        return _run(settings["branches"][int(inputs[0])], inputs[1:])
     if primitive.name in _CALLS:
         return _run(settings.get("jaxpr") or settings["call_jaxpr"], inputs)
     if primitive.name == "multilinear":

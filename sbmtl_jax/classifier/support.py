@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import logging
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,10 +16,12 @@ from sbmtl_jax.data.near_copies import Likeness, features_of, linked
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.anyway.adapters import ROUNDS, Adapters
 from sbmtl_jax.method.pipeline import Model, Pipeline
+from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import devices
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.types import Embedding, Normalization, State, Support, Weights
+from sbmtl_jax.types import FRAMES, Embedding, Normalization, State, Support, Weights
 
 # Past this, a fit costs more than compiling it, and its cost grows faster than the images.
 MANY_IMAGES = 3000
@@ -61,6 +65,16 @@ def padded_size(count: int, least: int) -> int:
 
 def _adapt(pipeline: Pipeline, weights: Weights, support: Support, seed: jax.Array) -> State:
     return steps.adapt(pipeline, weights, support, jax.random.key(seed))
+
+
+def _start(branch: Adapters, weights: Weights, support: Support, seed: jax.Array) -> Any:
+    return branch.start(weights, support, jax.random.key(seed))
+
+
+def _one_round(
+    branch: Adapters, weights: Weights, support: Support, seed: jax.Array, *rest: Any
+) -> Any:
+    return branch.one_round(weights, support, jax.random.key(seed), *rest)
 
 
 class SupportSet:
@@ -109,7 +123,7 @@ class SupportSet:
         self._weights = jax.device_put(model.weights)
 
     def adapt(self, kept: np.ndarray | None = None) -> Labeller:
-        """Adapts to all rows, or to those `kept`."""
+        """Adapts to all rows, or to those `kept`. Only the first is worth tuning adapters for."""
         pipeline, classes = self.model.pipeline, len(self.columns)
         ways = padded_size(classes, 8) if pipeline.takes_any_ways else classes
         embedding, size = self._embedding, padded_size(len(self.rows), 32)
@@ -133,8 +147,35 @@ class SupportSet:
         support = Support(*jax.device_put((embedding, targets, None, groups if grouped else None)))
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
         state = function(self._weights, support, np.uint32(self.seed))._replace(targets=evidence)
+        for branch in pipeline.running_branches if kept is None else ():
+            if isinstance(branch, Adapters) and support.advice and branch.pays(support):
+                state.branches[branch.name] = self._tune(branch, support)
+            support = support._replace(advice=branch.advice(state.branches[branch.name]))
         known = (self.examples.digests[self.rows], self.examples.labels[self.rows])
         return Labeller(self.model, self.embedder, state, self.columns, *known)
+
+    def _tune(self, branch: Adapters, support: Support) -> dict:
+        """`Adapters.adapt`, a round at a time, so that it can show progress and be stopped."""
+        if FRAMES not in self.examples.embedding:
+            logging.getLogger(__name__).warning(
+                "A saved classifier holds no images, so this one is not fine-tuned; for the best "
+                "accuracy, fit again on all the images."
+            )
+            return {}
+        frames = self.examples.embedding[FRAMES]["pixels"][
+            np.resize(self.rows, len(support.targets))
+        ]
+        support = support._replace(embedding=steps.with_frames({}, jax.device_put(frames)))
+        inputs, how = (self._weights, support, np.uint32(self.seed)), self.embedder.precision
+        with progress("fine-tuning", ROUNDS) as advance:
+            carry = devices.compiled(_start, (branch,), how)(*inputs)
+            for index in range(ROUNDS):
+                carry = devices.compiled(_one_round, (branch,), how)(
+                    *inputs, carry, np.int32(index)
+                )
+                jax.block_until_ready(carry)
+                advance(1)
+        return devices.compiled(Adapters.finish, (branch,), how)(self._weights, carry)
 
     def _independent(self, rows: np.ndarray) -> np.ndarray:
         """The rows from which a head may learn how sure to be.
@@ -147,4 +188,6 @@ class SupportSet:
         return rows[np.unique([labels, sets], axis=1, return_index=True)[1]]
 
     def embedding(self, rows: np.ndarray) -> Embedding:
-        return jax.tree.map(lambda x: x[self.rows[rows]], self.examples.embedding)
+        return jax.tree.map(
+            lambda x: x[self.rows[rows]], steps.without(self.examples.embedding, FRAMES)
+        )

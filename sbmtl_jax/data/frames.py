@@ -12,6 +12,7 @@ from PIL import Image
 from sbmtl_jax.data.images import depth
 from sbmtl_jax.data.images.loading import UnreadableImage, read_image
 from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.data.turns import then, turn
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.progress import progress
 from sbmtl_jax.threads import DECODERS, chunked, map_ahead
@@ -30,7 +31,7 @@ class Frames:
     """Decodes every image once, so that a bad one stops a run before it starts.
 
     It keeps their digests and thumbnails, and up to `keep_bytes` of their pixels. If the set has
-    deep images and no window, `data` gains one.
+    deep images and no window, `data` gains one. Of N images, index k × N + i is image i in turn k.
     """
 
     def __init__(self, data: ImageSet, size: int, keep_bytes: int = _KEPT_BYTES) -> None:
@@ -49,11 +50,21 @@ class Frames:
 
     def load(self, indices: Iterable[int]) -> np.ndarray:
         """Returns uint8 [N, size, size, 3]: the very pixels that were checked."""
-        wanted = list(indices)
+        turns, wanted = (x.tolist() for x in np.divmod(list(indices), len(self.data)))
         missing = [i for i in wanted if i not in self._kept]
         many = len(missing) > _FEW
         decoded = map_ahead(self._again, missing, DECODERS) if many else map(self._again, missing)
-        return np.stack([self._kept[i] if i in self._kept else next(decoded) for i in wanted])
+        upright = (self._kept[i] if i in self._kept else next(decoded) for i in wanted)
+        return np.stack(list(map(turn, upright, turns)))
+
+    def digest(self, index: int) -> bytes:
+        k, image = divmod(int(index), len(self.data))
+        return self.digests[image] + (bytes([k]) if k else b"")
+
+    def turned(self, indices: Sequence[int] | np.ndarray, turns: Sequence[int]) -> np.ndarray:
+        """The indices of each image's turned copies, along a new last axis."""
+        own, images = np.divmod(np.asarray(indices)[..., None], len(self.data))
+        return then(own, np.array(turns, int)) * len(self.data) + images
 
     def _again(self, index: int) -> np.ndarray:
         frame, _ = self._read(index)

@@ -73,8 +73,9 @@ def predict_episodes(
     """Yields, on every process, each episode's index and each variant's logits [Q, W]."""
     variants = [v._replace(head_params=devices.replicate(v.head_params)) for v in variants]
     shapes = _shapes(runner.pipeline, variants, max(indices) + 1)
-    _, *largest = np.max([shape for each in set(shapes) for shape in each], axis=0).tolist()
-    size = episode_bytes(runner.pipeline, largest[0], largest[1], runner.augmentation is not None)
+    most = Shape(*np.max([shape for each in set(shapes) for shape in each], axis=0).tolist())
+    augmented, ways = runner.augmentation is not None, most.ways if len(set(shapes)) == 1 else 1
+    size = episode_bytes(runner.pipeline, most.support, most.queries, augmented, ways)
     at_once = at_once or devices.episodes_at_once(size)
     streams = devices.streams(size * at_once * jax.local_device_count())
     alike = len(set(shapes)) == 1
@@ -135,7 +136,8 @@ def _adapt_and_score(
                 logits[place] = runner.predict(pipeline, head, state, embedded.queries, mask)
                 continue
             groups = devices.stack([query_groups(e, grouping, seed, i) for e, i in episodes])
-            scores = {branch.name: evidence.scores[branch.name] for branch in pipeline.branches}
+            names = [branch.name for branch in pipeline.branches]
+            scores = {name: x for name, x in evidence.scores.items() if name in names}
             own = evidence._replace(scores=scores, groups=devices.shard(groups))
             logits[place] = runner.decide(pipeline, head, own)
     return [logits[place] for place in range(len(variants))]

@@ -82,7 +82,9 @@ def configure(pipeline: Pipeline, config: EvaluateConfig) -> Pipeline:
         flag = "clean_copies" if config.inner_epochs is None else "inner_epochs"
         raise InputError(f"--{flag} is for fine-tuning, and this model has none; drop it.")
     if config.augment and not any(branch.augmented_output for branch in pipeline.branches):
-        raise InputError("--augment is for fine-tuning, and this model has none; drop it.")
+        raise InputError(
+            "--augment is for the paper's fine-tuning, and this model has none; drop it."
+        )
     if config.clean_copies > 1:
         pipeline = edits.with_loop(pipeline, clean_copies=config.clean_copies)
     pipeline = edits.with_inner_epochs(pipeline, config.inner_epochs)

@@ -15,7 +15,7 @@ from sbmtl_jax.config import MOST_CLASSES
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.labelling.catalogue import Catalogue
 from sbmtl_jax.labelling.folder_map import FolderMap
-from sbmtl_jax.labelling.guesses import Guesses, guess
+from sbmtl_jax.labelling.guesses import Guesser, Guesses
 from sbmtl_jax.labelling.ledger import Changes, Ledger, Mark, class_name
 from sbmtl_jax.labelling.standing import Standing
 from sbmtl_jax.labelling.watching import list_images, read_files, unread
@@ -41,6 +41,7 @@ class Session:
         self.catalogue = Catalogue.for_images(classifier, [x.path for x in self.files.values()])
         self.history: list[tuple[int, float]] = []
         self.problems: dict[str, str] = {}
+        self._guesser = Guesser(self.catalogue, classifier.seed)
         self._names: dict[int, list[str]] = {}
         self._places: dict[str, int] = {}
         self._map: FolderMap | None = None
@@ -164,10 +165,12 @@ class Session:
     def learn(self) -> Standing | None:
         """Brings the guesses up to date, and returns the standing that they are of."""
         with self._learning:
-            if not (standing := self.standing()) or not self.is_behind(standing):
-                return standing
-            labels, count = standing.labels, len(standing.folder)
-            guesses = guess(self.catalogue, labels, count)
+            with self._lock:
+                if not (standing := self.standing()) or not self.is_behind(standing):
+                    return standing
+                labels, count = standing.labels, len(standing.folder)
+                paths = {row: self.path(row) for row in labels}
+            guesses = self._guesser(labels, paths, count)
             with self._lock:
                 self._guesses, self._learned_from = guesses, (labels, count)
             standing = Standing(standing.folder, standing.present, standing.marks, guesses)

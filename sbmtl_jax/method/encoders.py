@@ -11,7 +11,7 @@ from jax import Array
 
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.fields import later
-from sbmtl_jax.method.parts import Encoder
+from sbmtl_jax.method.parts import Encoder, View
 from sbmtl_jax.nets.layers import apply_normalized, masked_mean, spatial_mean
 from sbmtl_jax.nets.precision import rounded
 from sbmtl_jax.nets.resnet import ResNet, Top, Trunk, init_resnet
@@ -19,7 +19,7 @@ from sbmtl_jax.nets.transformer import ViT
 
 # The deviation of the centre-weighted pooling, as a share of the frame.
 _CENTRE_WIDTH = 0.2
-_GRID, _POOLINGS = 3, 3
+_GRID, _POOLINGS = 3, ("centre", "deviation", "mean")
 # The depths at which a network is read, and the one that also gives a grid, in sixths.
 _SIXTHS, _GRID_SIXTHS = (2, 3, 4, 5, 6), 4
 
@@ -41,10 +41,17 @@ class Views(Encoder):
 
     @property
     def view_sizes(self) -> tuple[int, ...]:
-        sizes = [_GRID**2 * _at(self.net.tap_sizes, _GRID_SIXTHS)[0]]
-        for channels, token in (_at(self.net.tap_sizes, sixths) for sixths in _SIXTHS):
-            sizes += [channels] * _POOLINGS + ([token] if token else [])
-        return tuple(sizes)
+        return tuple(view.size for view in self.view_kinds)
+
+    @property
+    def view_kinds(self) -> tuple[View, ...]:
+        channels, _ = _at(self.net.tap_sizes, _GRID_SIXTHS)
+        views = [View(_GRID**2 * channels, _GRID_SIXTHS / 6, "grid")]
+        for sixths in _SIXTHS:
+            channels, token = _at(self.net.tap_sizes, sixths)
+            views += [View(channels, sixths / 6, pooling) for pooling in _POOLINGS]
+            views += [View(token, sixths / 6, "token")] if token else []
+        return tuple(views)
 
     def init(self, key: Array) -> dict:
         images = jnp.zeros((1, self.least_side, self.least_side, 3))
@@ -219,8 +226,16 @@ class ResNetViews(ResNetEncoder):
 
     @property
     def view_sizes(self) -> tuple[int, ...]:
-        pooled = (self.net.channels(index) for index in self._read for _ in range(_POOLINGS))
-        return (_GRID**2 * self.net.channels(self._grid_block), *pooled)
+        return tuple(view.size for view in self.view_kinds)
+
+    @property
+    def view_kinds(self) -> tuple[View, ...]:
+        def view(block: int, pooling: str, cells: int = 1) -> View:
+            depth = (block + 1) / len(self.net.places)
+            return View(cells * self.net.channels(block), depth, pooling)
+
+        pooled = (view(block, pooling) for block in self._read for pooling in _POOLINGS)
+        return (view(self._grid_block, "grid", _GRID**2), *pooled)
 
     def embed(self, params: Any, statistics: Any | None, images: Array) -> tuple[dict, Any]:
         trunk = Trunk(self.net, len(self.net.places), self.precision)

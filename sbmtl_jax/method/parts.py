@@ -6,7 +6,7 @@ Each declares what it can do, and the defaults here assume the least.
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,10 +16,19 @@ from jax import Array
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.fields import advisory, later
 from sbmtl_jax.method.algebra import unit
-from sbmtl_jax.types import Embedding, Evidence, Normalization, Scores, Support, Weights
+from sbmtl_jax.types import Advice, Embedding, Evidence, Normalization, Scores, Support, Weights
 
 # The logit of a class that is padding. Finite, so that no gradient through it is NaN.
 ABSENT = -1e9
+POOLINGS = ("grid", "centre", "deviation", "mean", "token")
+
+
+class View(NamedTuple):
+    """Features read at a `depth` of the network, from 0 to 1, by one of `POOLINGS`."""
+
+    size: int
+    depth: float
+    pooling: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +78,12 @@ class Encoder(abc.ABC):
         return ()
 
     @property
+    def view_kinds(self) -> tuple[View, ...]:
+        """Unless it says more, they are means from evenly spaced depths."""
+        sizes = self.view_sizes
+        return tuple(View(size, (i + 1) / len(sizes), "mean") for i, size in enumerate(sizes))
+
+    @property
     def least_side(self) -> int:
         """Of an image that it can read."""
         return 1
@@ -114,6 +129,7 @@ class Branch(abc.ABC):
         augmented_output: the output of its encoders that it reads from augmented copies, if any.
         fine_tunes: whether it has an inner loop, which `with_loop` changes.
         takes_padding: whether rows and columns of padding change nothing.
+        takes_advice: whether it reads the `advice` of the branches before it.
     """
 
     name: str
@@ -121,6 +137,7 @@ class Branch(abc.ABC):
     augmented_output: ClassVar[str | None] = None
     fine_tunes: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = True
+    takes_advice: ClassVar[bool] = False
 
     def init(self, key: Array) -> dict:
         """Returns the branch's own meta-learned weights."""
@@ -131,7 +148,8 @@ class Branch(abc.ABC):
         """Returns a state: dictionaries or named tuples of arrays."""
 
     @abc.abstractmethod
-    def score(self, state: Any, queries: Embedding, query_mask: Array) -> Scores: ...
+    def score(self, state: Any, queries: Embedding, query_mask: Array) -> Scores | None:
+        """None if it has nothing to say, and another branch has."""
 
     def restore(self, stored: dict) -> Any:
         """Its state, from a file that holds each named tuple as a dictionary."""
@@ -151,6 +169,26 @@ class Branch(abc.ABC):
         """Whether it has weights of its own to meta-train."""
         return bool(jax.tree.leaves(jax.eval_shape(self.init, jax.random.key(0))))
 
+    def turns(self, support: int) -> tuple[int, ...]:
+        """The turned copies whose views it reads, if a support set of this size has them."""
+        return ()
+
+    def reads_frames(self, targets: Any = None) -> Any:
+        """Whether it reads the images themselves: in a task with these targets, or in any."""
+        return False
+
+    def advice(self, state: Any) -> Advice | None:
+        return None
+
+    def with_weights(self, state: Any, weights: Weights) -> Any:
+        """Its state, with whatever `score` needs of the model's weights."""
+        return state
+
+    @property
+    def wants_varied_tasks(self) -> bool:
+        """Whether it meta-trains on tasks like users', and not on the benchmark's."""
+        return False
+
     def under(self, statistics: Normalization) -> "Branch":
         """The branch as it runs in a pipeline that normalises so."""
         return self
@@ -163,17 +201,17 @@ class Branch(abc.ABC):
         """The branch as `fit` runs it, on a support set of any size."""
         return self
 
-    def for_head_training(self) -> "Branch":
-        """The branch as it scores the episodes that an any-way head learns from."""
+    def for_varied_tasks(self) -> "Branch | None":
+        """The branch as it trains on tasks like users', or None if those are too many for it."""
         return self
 
     def with_loop(self, **changes: Any) -> "Branch":
         """The branch with other fields in its `InnerLoop`."""
         return self
 
-    def views(self, embedding: Embedding) -> Array:
+    def views(self, embedding: Embedding, output: str = "views") -> Array:
         """All the views of the branch's encoders, side by side."""
-        return jnp.concatenate([embedding[e.name]["views"] for e in self.encoders], axis=1)
+        return jnp.concatenate([embedding[e.name][output] for e in self.encoders], axis=-1)
 
     def finals(self, embedding: Embedding) -> Array:
         """Its encoders' final features, side by side."""

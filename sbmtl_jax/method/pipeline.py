@@ -18,10 +18,12 @@ from jax import Array, lax
 
 from sbmtl_jax.config import Count, spelt
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
+from sbmtl_jax.data.turns import turn
 from sbmtl_jax.errors import InputError, check_choice
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
 from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.types import (
+    FRAMES,
     Answers,
     Embedding,
     Evidence,
@@ -75,6 +77,13 @@ class Pipeline:
     @property
     def fine_tunes(self) -> bool:
         return any(branch.fine_tunes for branch in self.branches)
+
+    def turns(self, support: int) -> tuple[int, ...]:
+        """Those that any branch reads, of a support set of this size."""
+        return tuple(sorted({k for branch in self.branches for k in branch.turns(support)}))
+
+    def reads_frames(self, targets: np.ndarray | None = None) -> bool:
+        return any(branch.reads_frames(targets) for branch in self.branches)
 
     @property
     def takes_any_ways(self) -> bool:
@@ -182,7 +191,28 @@ def embed(
             pipeline.image_size,
         )
     chex.assert_tree_shape_prefix(embedding, frames.shape[:1])
-    return embedding, used
+    return with_frames(embedding, frames) if pipeline.reads_frames() else embedding, used
+
+
+def with_frames(embedding: Embedding, frames: Any) -> Embedding:
+    return embedding | {FRAMES: {"pixels": frames}}
+
+
+def with_turned(embedding: Embedding, turned: Embedding) -> Embedding:
+    """A support set's embedding, with the views of its turned copies, [S, K, F], as "turned"."""
+    return {
+        name: outputs | ({"turned": turned[name]["views"]} if "views" in outputs else {})
+        for name, outputs in embedding.items()
+    }
+
+
+def without(embedding: Embedding, *dropped: str) -> Embedding:
+    """Less the encoders and the outputs of these names."""
+    return {
+        name: {kind: x for kind, x in outputs.items() if kind not in dropped}
+        for name, outputs in embedding.items()
+        if name not in dropped
+    }
 
 
 def embed_episode(
@@ -195,6 +225,10 @@ def embed_episode(
         return first, jax.tree.map(lambda x: x[len(support) :], both), statistics
     stored = stored_statistics(pipeline, weights) if pipeline.statistics.has_fixed_trunks else None
     first, statistics = embed(pipeline, weights, support, stored)
+    if turns := pipeline.turns(len(support)):
+        copies = jnp.stack([turn(support, k) for k in turns])
+        turned = lax.map(lambda frames: embed(pipeline, weights, frames, statistics)[0], copies)
+        first = with_turned(first, jax.tree.map(lambda x: x.swapaxes(0, 1), turned))
     for_queries = None if pipeline.statistics.reads_queries else statistics
     return first, embed(pipeline, weights, queries, for_queries)[0], statistics
 
@@ -228,9 +262,18 @@ def adapt(pipeline: Pipeline, weights: Weights, support: Support, key: Array) ->
     """Fits every branch to the support set."""
     chex.assert_rank(support.targets, 2)
     chex.assert_tree_shape_prefix(support.embedding, support.targets.shape[:1])
+    states = {}
     # Every branch gets the same key, so that it adapts alike with or without the others.
-    branches = {b.name: b.adapt(weights, support, key) for b in pipeline.running_branches}
-    return State(branches, support.targets)
+    for branch in pipeline.running_branches:
+        states[branch.name] = branch.adapt(weights, support, key)
+        support = support._replace(advice=branch.advice(states[branch.name]) or support.advice)
+    return State(states, support.targets)
+
+
+def with_weights(pipeline: Pipeline, weights: Weights, state: State) -> State:
+    """The state as `score_branches` reads it. It is for use, and too large to store."""
+    ready = {b.name: b.with_weights(state.branches[b.name], weights) for b in pipeline.branches}
+    return state._replace(branches=ready)
 
 
 def score_branches(
@@ -239,8 +282,9 @@ def score_branches(
     """The first half of `score`. What it returns can be stored, and given to many heads."""
     chex.assert_tree_shape_prefix(queries, query_mask.shape)
     scores = {
-        branch.name: branch.score(state.branches[branch.name], queries, query_mask)
+        branch.name: found
         for branch in pipeline.running_branches
+        if (found := branch.score(state.branches[branch.name], queries, query_mask)) is not None
     }
     for found in scores.values():
         chex.assert_shape(found.support, (len(state.targets), None))
@@ -266,6 +310,7 @@ def score(
     """Returns the queries' logits, [Q, W]. `query_mask` [Q] is false for padding."""
     if query_mask is None:
         query_mask = jnp.ones(jax.tree.leaves(queries)[0].shape[0], bool)
+    state = with_weights(pipeline, weights, state)
 
     def together(queries: Embedding, query_mask: Array) -> Array:
         scores = score_branches(pipeline, state, queries, query_mask)
@@ -322,6 +367,7 @@ def init_weights(pipeline: Pipeline, ways: int, key: Array, given: dict | None =
         embedding, _ = embed(pipeline, weights, frames, stored_statistics(pipeline, weights))
         targets, mask = jnp.eye(ways), jnp.ones(ways, bool)
         state = adapt(pipeline, weights, Support(embedding, targets), key)
+        state = with_weights(pipeline, weights, state)
         return Evidence(score_branches(pipeline, state, embedding, mask), targets, mask)
 
     example = jax.tree.map(lambda x: jnp.ones(x.shape, x.dtype), jax.eval_shape(evidence, weights))

@@ -59,7 +59,8 @@ METHODS = {
 _SHARED_MODULES = (
     *("nets.transformer", "method.pipeline", "method.encoders", "method.softmax_sum"),
     *("method.paper.inner_loop", "method.paper.fine_tune", "method.paper.score_gnn"),
-    *("method.anyway.probe", "method.anyway.gnn", "method.baselines.transductive"),
+    *("method.anyway.probe", "method.anyway.prior", "method.anyway.adapters"),
+    *("method.anyway.gnn", "method.baselines.transductive"),
 )
 
 

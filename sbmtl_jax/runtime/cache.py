@@ -150,7 +150,7 @@ class Embedder:
 
     def embed_indices(self, frames: Frames, indices: Sequence[int]) -> Embedding:
         """Embeds images of a set that has been checked."""
-        digests = [frames.digests[i] for i in indices]
+        digests = list(map(frames.digest, indices))
         return self(digests, lambda at: frames.load(indices[i] for i in at))
 
     def embed_many(self, frames: Frames, indices: Sequence[int]) -> Iterator[Embedding]:

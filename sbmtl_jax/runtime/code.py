@@ -68,6 +68,7 @@ def _episode(
     labelled, asked, _ = steps.embed_episode(pipeline, weights, support, queries)
     embedded = Support(labelled, targets, labelled if augmented else None)
     state = steps.adapt(pipeline, weights, embedded, jax.random.key(0))
+    state = steps.with_weights(pipeline, weights, state)
     mask = jax.numpy.ones(len(queries), bool)
     evidence = Evidence(steps.score_branches(pipeline, state, asked, mask), targets, mask)
     return evidence, steps.decide(pipeline.head, weights.get("head", {}), evidence)

@@ -131,10 +131,17 @@ def _pretrained_encoder(source: str) -> tuple[Encoder, dict]:
 
 
 def with_encoders(model: Model, sources: Sources) -> Model:
-    """The model's head, as it is, over other encoders."""
+    """The model's own weights, as they are, over other encoders."""
     if not model.pipeline.head.fits_any_encoders:
         raise InputError("This --model works only on its own encoders; drop it or --encoders.")
     encoders, variables, zoom = _load(sources)
-    pipeline = anyway(encoders, model.pipeline.fine_tunes)
+    own, branches = model.weights.get("branches", {}), {b.name: b for b in model.pipeline.branches}
+    prior = getattr(branches.get("probe"), "prior", None)
+    # A prior knows only the kind of encoder that it was trained on.
+    if {e.knows_objects for e in encoders} - {e.knows_objects for e in model.pipeline.encoders}:
+        prior = None
+    pipeline = anyway(encoders, model.pipeline.reads_frames(), prior)
     pipeline = dataclasses.replace(pipeline, head=model.pipeline.head, zoom=zoom)
-    return Model(pipeline, {"encoders": variables, "head": model.weights["head"]}, model.training)
+    kept = {b.name: own[b.name] for b in pipeline.branches if prior}
+    weights = {"encoders": variables, "branches": kept, "head": model.weights["head"]}
+    return Model(pipeline, weights, model.training)

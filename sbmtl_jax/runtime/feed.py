@@ -27,7 +27,14 @@ class Feed(NamedTuple):
 
 def receive(table: Any, sent: Any) -> Any:
     """On a device, the rows for what `Feed.send` gave."""
+    if isinstance(table, tuple):
+        return tuple(map(receive, table, sent))
     return sent if table is None else jax.tree.map(lambda rows: rows[sent], table)
+
+
+def both(first: Feed, second: Feed) -> Feed:
+    """It sends and receives pairs."""
+    return Feed(lambda at: (first.send(at[0]), second.send(at[1])), (first.table, second.table))
 
 
 def of_pixels(frames: Frames, used: Sequence[int], local: bool = True) -> Feed:

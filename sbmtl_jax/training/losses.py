@@ -82,12 +82,24 @@ def episode_loss(
 
 
 def embedded_loss(
-    pipeline: Pipeline, weights: Weights, embedding: Embedding, episode: TrainingEpisode
+    pipeline: Pipeline, weights: Weights, inputs: Embedding | tuple, episode: TrainingEpisode
 ) -> Outcome:
-    """`query_loss` on the cached outputs of frozen trunks. The support set's rows come first."""
+    """`query_loss` on the cached outputs of frozen trunks.
+
+    The rows are the support set's, the queries', and then each support image's turned copies.
+    They may come paired with the frames of the first two.
+    """
+    embedding, frames = inputs if isinstance(inputs, tuple) else (inputs, None)
     count, key = len(episode.targets), jax.random.wrap_key_data(episode.key)
+    end = count + len(episode.query_labels)
     support = jax.tree.map(lambda x: x[:count], embedding)
-    queries = jax.tree.map(lambda x: x[count:], embedding)
+    queries = jax.tree.map(lambda x: x[count:end], embedding)
+    if len(jax.tree.leaves(embedding)[0]) > end:
+        turned = jax.tree.map(lambda x: x[end:].reshape(count, -1, *x.shape[1:]), embedding)
+        support = steps.with_turned(support, turned)
+    if frames is not None:
+        support = steps.with_frames(support, frames[:count])
+        queries = steps.with_frames(queries, frames[count:])
     return *query_loss(pipeline, weights, support, queries, episode, key), {}
 
 

@@ -19,9 +19,10 @@ def make_pipeline(config: TrainConfig) -> tuple[Pipeline, dict]:
     rate, share = config.inner_rates
     loop = InnerLoop(config.inner_optimizer, rate, block_share=share)
     if method in SHIPPED:
-        sources, fine_tunes = SHIPPED[method]
+        sources, fine_tunes, size = SHIPPED[method]
         encoders, variables = load_encoders(config.encoders or sources)
-        return edits.with_image_size(anyway(encoders, fine_tunes), config.image_size), variables
+        size = config.image_size or (None if config.encoders else size)
+        return edits.with_image_size(anyway(encoders, fine_tunes), size), variables
     if config.encoders:
         encoders, variables = load_encoders(config.encoders)
         pipeline = from_pretrained(encoders, config.adapted_blocks, ways, loop)

@@ -37,7 +37,7 @@ def idle_settings(
         add("with --encoders", "depths", "width")
     if not pipeline.fine_tunes:
         add("for a model with no fine-tuning", "inner_epochs", "second_order", *INNER_LOOP)
-    elif not {"meta", "head"} & set(stages):
+    elif not {"meta", "head", "rates"} & set(stages):
         add("without the meta or head stage", "inner_epochs")
     if set(stages) == {"supervised"}:
         add("in the supervised stage", "grouping")

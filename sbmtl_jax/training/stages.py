@@ -12,6 +12,7 @@ import numpy as np
 from sbmtl_jax.config import STAGES, TrainConfig
 from sbmtl_jax.data.episodes import EpisodeSampler, Shape, query_groups
 from sbmtl_jax.data.frames import Frames, spare_memory
+from sbmtl_jax.data.turns import TURNS
 from sbmtl_jax.evaluation.episodes import (
     Variant,
     in_pixel_order,
@@ -27,7 +28,7 @@ from sbmtl_jax.method.pipeline import Model, Pipeline, init_weights
 from sbmtl_jax.runtime import devices, feed
 from sbmtl_jax.runtime.cache import Embedder
 from sbmtl_jax.runtime.runner import Runner, episode_bytes, episode_key
-from sbmtl_jax.training import losses
+from sbmtl_jax.training import losses, varied
 from sbmtl_jax.training.trainer import VALIDATION, Stage
 from sbmtl_jax.types import Weights
 
@@ -37,6 +38,8 @@ _MANY_SHOTS, _MANY_SHOT_EPOCHS = 20, 5
 _GRADIENT_MEMORY = 4
 # At second order it also keeps each inner step's weights and moments.
 _SECOND_ORDER_MEMORY = 16
+_ONE_UNTURNED_IN = 8
+_SEEDS = 4  # From one seed's first stage to the next's. Stored runs depend on it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Training:
 
     def seed(self, stage: str) -> int:
         """A seed of the stage's own, so that stages do not repeat each other's episodes."""
-        return self.config.seed * len(STAGES) + STAGES.index(stage)
+        return self.config.seed * _SEEDS + STAGES.index(stage)
 
     def pretrained_by(self, stage: str) -> Encoder:
         (encoder,) = (e for e in self.pipeline.encoders if e.pretraining == stage)
@@ -59,9 +62,9 @@ class Training:
     def pixels(self) -> feed.Feed:
         return feed.of_pixels(self.frames, range(len(self.frames.data)), local=False)
 
-    def features(self, model: Model) -> feed.Feed:
+    def features(self, model: Model, turns: int = 1) -> feed.Feed:
         embedder = Embedder(model, spare_memory())
-        return feed.of_features(embedder, self.frames, range(len(self.frames.data)), local=False)
+        return feed.of_features(embedder, self.frames, range(turns * len(self.frames.data)), False)
 
     def validator(self, pipeline: Pipeline) -> Callable[[Weights], dict[str, float]] | None:
         if self.validation is None:
@@ -134,7 +137,59 @@ def meta_stage(run: Training, weights: Weights) -> Stage:
         pipeline = edits.with_loop(pipeline, epochs=_MANY_SHOT_EPOCHS)
     if config.second_order:
         pipeline = edits.with_loop(pipeline, second_order=True)
+    if any(branch.wants_varied_tasks for branch in pipeline.branches):
+        quick = [f"branches/{b.name}" for b in pipeline.branches if not b.reads_frames()]
+        return _on_lessons(run, "meta", pipeline, weights, (*quick, "head"), varied.SHORT)
     return _on_episodes(run, "meta", config.meta_steps, pipeline, weights)
+
+
+def rates_stage(run: Training, weights: Weights) -> Stage:
+    """Meta-trains the branches that fine-tune on frames, and how far the head trusts them."""
+    pipeline = edits.with_inner_epochs(run.pipeline, run.config.inner_epochs)
+    slow = [f"branches/{b.name}" for b in pipeline.branches if b.reads_frames()]
+    return _on_lessons(run, "rates", pipeline, weights, (*slow, "head/trust"), varied.LONG)
+
+
+def _on_lessons(
+    run: Training,
+    name: str,
+    pipeline: Pipeline,
+    weights: Weights,
+    trained: tuple[str, ...],
+    kind: varied.Lessons,
+) -> Stage:
+    """On cached features, with each query alone."""
+    config, frames, pipeline = run.config, run.frames, edits.inductive(pipeline)
+    with_frames = kind is varied.LONG
+    branches = tuple(b.for_varied_tasks() or b for b in pipeline.branches)
+
+    def draw(index: int) -> tuple:
+        task, labels = varied.draw_lesson(frames.data, config.episode, run.seed(name), index, kind)
+        upright = np.concatenate([task.support, task.queries])
+        # A large support set has no turned copies, which unturned ones stand for here.
+        turns = np.multiply(pipeline.turns(kind.support), task.key[0] % _ONE_UNTURNED_IN > 0)
+        images = np.append(upright, frames.turned(task.support, turns.tolist()))
+        rest = (task.targets, np.resize(labels, kind.queries), None, task.key, task.query_mask)
+        return (images, upright) if with_frames else images, losses.TrainingEpisode._make(rest)
+
+    def source() -> feed.Feed:
+        features = run.features(Model(pipeline, weights, {}), TURNS)
+        return feed.both(features, run.pixels()) if with_frames else features
+
+    size = episode_bytes(
+        pipeline, kind.support, kind.queries, ways=1 if with_frames else kind.support
+    )
+    return Stage(
+        name,
+        getattr(config, f"{name}_steps"),
+        weights,
+        trained,
+        draw,
+        functools.partial(losses.embedded_loss, dataclasses.replace(pipeline, branches=branches)),
+        run.validator(pipeline),
+        2 * size,
+        source,
+    )
 
 
 def _on_episodes(

@@ -81,9 +81,8 @@ def _varied_examples(run: Training, model: Model) -> Callable[[int], Example]:
         varied.draw_pool(run.frames.data, config.episode, seed, index)
         for index in range(config.head_episodes)
     ]
-    harder = model._replace(
-        pipeline=edits.each_branch(model.pipeline, lambda b: b.for_head_training())
-    )
+    kept = tuple(filter(None, (b.for_varied_tasks() for b in model.pipeline.branches)))
+    harder = model._replace(pipeline=dataclasses.replace(model.pipeline, branches=kept))
     stored = stored_scores(run, harder, [pool.task for pool in pools])
     rows = max(len(pool.task.targets) for pool in pools)
 
@@ -104,10 +103,12 @@ def stored_scores(run: Training, model: Model, tasks: list[Task]) -> list[dict[s
 
 
 def _branch_scores(run: Training, model: Model, branch: Branch, tasks: list[Task]) -> list[Scores]:
-    pipeline = dataclasses.replace(model.pipeline, branches=(branch,), head=SoftmaxSum())
+    every = model.pipeline.branches
+    branches = every[: every.index(branch) + 1] if branch.takes_advice else (branch,)
+    pipeline = dataclasses.replace(model.pipeline, branches=branches, head=SoftmaxSum())
     weights = {
-        "encoders": {e.name: model.weights["encoders"][e.name] for e in branch.encoders},
-        "branches": {branch.name: model.weights.get("branches", {}).get(branch.name, {})},
+        "encoders": {e.name: model.weights["encoders"][e.name] for e in pipeline.encoders},
+        "branches": {b.name: model.weights.get("branches", {}).get(b.name, {}) for b in branches},
     }
     alone = Model(pipeline, weights, {})
     versions = (code.of_built_in_parts(), code.of_model(alone, run.config.episode))
@@ -117,7 +118,7 @@ def _branch_scores(run: Training, model: Model, branch: Branch, tasks: list[Task
     cache = disk_cache()
 
     def key(task: Task) -> str:
-        pixels = [run.frames.digests[i].hex() for i in (*task.support, *task.queries)]
+        pixels = [run.frames.digest(i).hex() for i in (*task.support, *task.queries)]
         return fingerprint(prefix, pixels, task.targets, task.key)
 
     entries = [cache.get(key(task)) for task in tasks]
@@ -140,11 +141,12 @@ def _as_scores(entry: dict) -> Scores:
 
 
 def _compute(model: Model, frames: Frames, tasks: dict[int, Task]) -> Iterator[tuple[int, Scores]]:
-    """The one branch's scores, with tasks of one shape dealt among all the devices."""
+    """The last branch's scores, with tasks of one shape dealt among all the devices."""
     if not tasks:
         return
     used = sorted({int(i) for task in tasks.values() for i in (*task.support, *task.queries)})
-    runner, by_shape = Runner(model, frames, used), collections.defaultdict(list)
+    labelled = sorted({int(i) for task in tasks.values() for i in task.support})
+    runner, by_shape = Runner(model, frames, used, labelled=labelled), collections.defaultdict(list)
     for index, task in tasks.items():
         by_shape[len(task.support), len(task.queries)].append(index)
 
@@ -153,8 +155,7 @@ def _compute(model: Model, frames: Frames, tasks: dict[int, Task]) -> Iterator[t
         embedded = runner.embed(batch)
         state = runner.adapt(batch, embedded)
         evidence = runner.score(model.pipeline, batch, state, embedded.queries)
-        (scores,) = evidence.scores.values()
-        return scores
+        return evidence.scores[model.pipeline.branches[-1].name]
 
     for shape, indices in by_shape.items():
         size = episode_bytes(model.pipeline, *shape)

@@ -54,7 +54,7 @@ def train(
     pipeline, pretrained = (given, {}) if given else make_pipeline(config)
     pipeline = edits.with_image_size(pipeline, config.image_size)
     config = dataclasses.replace(config, precision=devices.resolve_precision(config.precision, out))
-    wanted = _check_stages(config, pipeline, start)
+    wanted = _check_stages(config, pipeline, start, given is not None)
     files.check_run_folder(out, {"command": "train"})
     names = _with_earlier_stages(wanted, out)
     idle = settings.idle_settings(config, pipeline, names, model is not None)
@@ -138,7 +138,7 @@ def train(
 
 def _merged(weights: Weights, trained: Weights, stage: str) -> Weights:
     """Pre-training keeps its encoder, and drops the head that it was trained under."""
-    kept = trained if stage in ("meta", "head") else {}
+    kept = trained if stage in ("meta", "head", "rates") else {}
     return {**weights, **kept, "encoders": {**weights["encoders"], **trained["encoders"]}}
 
 
@@ -163,21 +163,27 @@ _STAGES = {
     "episodic": stages.episodic_stage,
     "meta": stages.meta_stage,
     "head": head_stage,
+    "rates": stages.rates_stage,
 }
 
 
 def _possible_stages(pipeline: Pipeline) -> list[str]:
     pretraining = [s for s in STAGES if any(e.pretraining == s for e in pipeline.encoders)]
-    return [*pretraining, "meta", *(["head"] if pipeline.head.learns else [])]
+    later = {"head": pipeline.head.learns, "rates": pipeline.reads_frames()}
+    return [*pretraining, "meta", *(name for name, possible in later.items() if possible)]
 
 
-def _check_stages(config: TrainConfig, pipeline: Pipeline, start: Model | None) -> list[str]:
+def _check_stages(
+    config: TrainConfig, pipeline: Pipeline, start: Model | None, given: bool
+) -> list[str]:
     possible = _possible_stages(pipeline)
     pretraining = possible[: possible.index("meta")]
     fixed = all(e.frozen for e in pipeline.encoders) and not any(
         b.learns for b in pipeline.branches
     )
     default = ["head"] if fixed else ["meta"] if start else [*pretraining, "meta"]
+    if any(branch.wants_varied_tasks for branch in pipeline.branches):
+        default = ["head"] if given and pipeline.head.learns else possible
     wanted = sorted(set(config.stages or default), key=STAGES.index)
     for name in wanted:
         if name not in possible:

@@ -86,7 +86,7 @@ class Trainer:
         flat = _flatten(stage.weights)
         trained = tuple(f"{path}/" for path in stage.trained)
         measured = tuple(p.replace("/params/", "/statistics/") for p in trained if "/params/" in p)
-        params = {k: x for k, x in flat.items() if k.startswith(trained)}
+        params = {k: x for k, x in flat.items() if f"{k}/".startswith(trained)}
         statistics = {k: x for k, x in flat.items() if k.startswith(measured)}
         self._fixed = {k: x for k, x in flat.items() if k not in params and k not in statistics}
         state = {"params": params, "statistics": statistics, "adam": self._optimizer.init(params)}

@@ -1,6 +1,7 @@
 """Episodes as varied as users' folders, for a head that takes any number of classes.
 
-A pool is a support set and many queries, scored once. An example is one mix of its queries.
+A pool is a support set and many queries, scored once. An example is one mix of its queries. A
+lesson is a smaller task, on which a branch meta-trains.
 """
 
 from typing import NamedTuple
@@ -9,11 +10,27 @@ import numpy as np
 
 from sbmtl_jax.config import EpisodeConfig
 from sbmtl_jax.data.sets import ImageSet
+from sbmtl_jax.data.turns import HALF, MIRROR, QUARTER, TURNS, UPSIDE_DOWN
 from sbmtl_jax.runtime.runner import Task, episode_key
 from sbmtl_jax.types import Evidence, Graph, Scores
 
 _POOL_QUERIES, _EXAMPLE_QUERIES, _MOST_SUPPORT = 160, 80, 128
 _SHOTS = (1, 1, 1, 1, 2, 3, 5, 5, 5, 10, 20, 50)
+# The shares of lessons whose images lie any way up, and whose classes are directions.
+_TUMBLED, _DIRECTED = 0.2, 0.15
+_DIRECTIONS = ((0, 1, 2, 3), (0, HALF), (0, QUARTER), (0, MIRROR), (0, UPSIDE_DOWN))
+
+
+class Lessons(NamedTuple):
+    """Their padded sizes, the shots to draw from, and whether to make domains by turning."""
+
+    support: int
+    queries: int
+    shots: tuple[int, ...]
+    turned: bool
+
+
+SHORT, LONG = Lessons(64, 64, _SHOTS, True), Lessons(192, 64, (10, 15, 20, 20, 30, 50), False)
 
 
 class Pool(NamedTuple):
@@ -55,6 +72,44 @@ def draw_pool(data: ImageSet, config: EpisodeConfig, seed: int, index: int) -> P
     key, everything = episode_key(seed, index), np.ones(_POOL_QUERIES, bool)
     task = Task(np.resize(support, len(targets)), targets, padded, key, everything)
     return Pool(task, labels[shuffle])
+
+
+def draw_lesson(
+    data: ImageSet, config: EpisodeConfig, seed: int, index: int, kind: Lessons = SHORT
+) -> Pool:
+    """As `draw_pool`, with as many queries of each class. Its indices are those of `Frames`."""
+    rng, domains = np.random.default_rng([seed, index]), list(data.classes_by_domain.values())
+    classes = domains[index % len(domains)]
+    most_ways = min(config.most_ways, len(classes), kind.support // (1 + kind.shots[0]))
+    ways = round(np.exp(rng.triangular(*np.log([1.5, min(8, most_ways), most_ways + 0.49]))))
+    members = _draw_classes(data, classes, ways, rng)
+    members = _oriented(members, len(data), rng) if kind.turned else members
+    most_shots = min(config.most_shots, kind.support // ways)
+    shots = np.full(ways, min(rng.choice(kind.shots), most_shots))
+    if rng.random() < 0.25:
+        fewest = min(kind.shots[0], most_shots)
+        shots = np.exp(rng.uniform(np.log(fewest), np.log(most_shots + 1), ways)).astype(int)
+    shots = np.clip(shots, 1, [2 * len(images) // 3 for images in members])
+    support = np.concatenate([images[:n] for images, n in zip(members, shots, strict=True)])
+    queries = [x[n : n + kind.queries // ways] for x, n in zip(members, shots, strict=True)]
+    labels = np.arange(ways, dtype=np.int32).repeat([len(images) for images in queries])
+    targets = np.zeros((kind.support, config.most_ways), np.float32)
+    targets[np.arange(len(support)), np.arange(ways).repeat(shots)] = 1
+    padded = np.resize(np.concatenate(queries), kind.queries)
+    key, mask = episode_key(seed, index), np.arange(kind.queries) < len(labels)
+    return Pool(Task(np.resize(support, kind.support), targets, padded, key, mask), labels)
+
+
+def _oriented(members: list[np.ndarray], count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Sometimes makes a domain with no upright, or one whose classes differ only in direction."""
+    kind = rng.random()
+    if kind < _TUMBLED:
+        return [images + count * rng.integers(TURNS, size=len(images)) for images in members]
+    turns = _DIRECTIONS[rng.integers(len(_DIRECTIONS))]
+    if kind > _TUMBLED + _DIRECTED or min(map(len, members)) < 2 * len(turns):
+        return members
+    parts = (x[i :: len(turns)] + count * k for x in members for i, k in enumerate(turns))
+    return list(parts)[: len(members)]
 
 
 def _draw_classes(

@@ -13,9 +13,8 @@ from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.evaluation.episodes import Variant, predict_episodes
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.anyway.recipes import anyway
-from sbmtl_jax.method.encoders import ResNetViews, ViTViews
+from sbmtl_jax.method.encoders import ViTViews
 from sbmtl_jax.method.paper.recipes import sbmtl
-from sbmtl_jax.nets.resnet import ResNet
 from sbmtl_jax.runtime.runner import Runner, episode_bytes
 from sbmtl_jax.training import stages
 from sbmtl_jax.training.trainer import Trainer
@@ -28,9 +27,7 @@ H100, T4, MOVED = ("H100", "bfloat16"), ("T4", "float32"), ("T4", "bfloat16")
 AT_ONCE = 2
 LABELS = np.arange(5, dtype=np.int32).repeat(66)
 DATA = ImageSet(list(tiny.images(LABELS)), LABELS, tuple("abcde"), list(map(str, range(330))))
-BASE = anyway(
-    [ResNetViews(name="resnet", net=ResNet((2, 2, 2, 2)), frozen=True), ViTViews(name="vit")], True
-)
+BASE = anyway([ViTViews(name="vit", frozen=True)], True)
 
 
 @functools.cache

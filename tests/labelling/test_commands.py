@@ -1,6 +1,7 @@
 """Labelling in rounds, with lists."""
 
 import csv
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sbmtl_jax import suggest
+from sbmtl_jax import Model, suggest
 from sbmtl_jax.classifier.sorting import folder_name
 from sbmtl_jax.cli.main import main
+from tests import tiny
 
 
 def rows(path):
@@ -97,7 +99,10 @@ def test_junk_is_never_confident(common, photos):
     shutil.copytree(photos, "labelled", ignore=shutil.ignore_patterns("1*"))
     for i, colour in enumerate(np.random.default_rng(0).choice([0, 255], (12, 2, 2, 3))):
         Image.fromarray(colour.astype(np.uint8)).resize((16, 16), 0).save(photos / f"junk{i}.png")
-    assert main(["predict", *common, "--support=labelled"]) == 0
+    pipeline, *rest = tiny.anyway_model()
+    pipeline = dataclasses.replace(pipeline, head=pipeline.head.clone(doubts_strangers=True))
+    model = tiny.saved(Model(pipeline, *rest), Path())
+    assert main(["predict", *common, "--support=labelled", f"--model={model}"]) == 0
     guesses = [row for row in rows("predictions.csv") if row["labelled"] == "0"]
     junk, ordinary = guesses[30:], guesses[:30]
     assert max(float(row["confidence"]) for row in junk) < 0.9

@@ -8,6 +8,7 @@ import pytest
 
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.anyway.prior import Tuning
 from sbmtl_jax.method.anyway.probe import Probe, _evening
 from sbmtl_jax.types import Support
 from tests import tiny
@@ -119,7 +120,7 @@ def test_the_probe_is_weighted_ridge_with_leave_one_out_scores(copies):
         return (gram[:, kept] @ solve(kept) + offset) * gain
 
     rows = np.arange(len(labels))
-    offset, gain = _evening(solve(rows), targets)
+    offset, gain = _evening(solve(rows), targets, Tuning(None, None, None))
     assert_close(scores.queries, ridge(rows), 2e-3)
     assert_close(scores.support[:8], np.stack([ridge(rows != i)[i] for i in range(8)]), 2e-3)
 

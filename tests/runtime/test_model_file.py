@@ -4,6 +4,7 @@ import pytest
 from sbmtl_jax.config import SHIPPED_MODELS
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method.anyway.recipes import SHIPPED, anyway
+from sbmtl_jax.method.edits import with_image_size
 from sbmtl_jax.runtime import model_file
 from tests import tiny
 
@@ -39,9 +40,9 @@ def test_the_shipped_files_are_small_and_hold_todays_recipes(name):
     header, _ = model_file.read_file(path, "model")
     pipeline = model_file.build(header["pipeline"])
     assert path.stat().st_size < 10**6 and header["training"]["grouping"] == "single"
-    sources, fine_tunes = SHIPPED[name]
+    sources, fine_tunes, size = SHIPPED[name]
     assert tuple(encoder.source for encoder in pipeline.encoders) == sources
-    assert pipeline == anyway(pipeline.encoders, fine_tunes)
+    assert pipeline == with_image_size(anyway(pipeline.encoders, fine_tunes), size)
 
 
 def test_a_pretrained_encoder_is_left_out_only_while_it_is_as_published(tmp_path, monkeypatch):
@@ -56,4 +57,4 @@ def test_a_pretrained_encoder_is_left_out_only_while_it_is_as_published(tmp_path
 
 def test_a_saved_model_names_the_revision_of_each_hub_encoder(hub, tmp_path):
     header = model_file.read_header(tiny.saved(model_file.load_model("fast"), tmp_path), "model")
-    assert header["revisions"] == {"resnet": "491b427b45c94c7fb0e78b5474cc919aff584bbf"}
+    assert header["revisions"] == {"vit": "ed25f3a31f01632728cabb09d1542f84ab7b0056"}

@@ -179,7 +179,7 @@ def test_the_any_way_gnn_trains_on_varied_episodes(folder, tmp_path):
     ("flags", "message"),
     [
         (["--method=fast", "--width=8"], "--width does nothing with --method=fast"),
-        (["--method=fast", "--meta_steps=8"], "--meta_steps does nothing without the meta stage"),
+        (["--method=fast", "--rates_steps=8"], "--rates_steps does nothing without the rates"),
         (["--method=fast", "--inner_epochs=2"], "--inner_epochs does nothing for a model with no"),
         (["--method=protonet", "--episodic_steps=8"], "without the episodic stage"),
     ],

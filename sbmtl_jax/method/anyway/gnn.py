@@ -23,21 +23,11 @@ from jax import Array, lax
 from sbmtl_jax.method.algebra import full_precision
 from sbmtl_jax.method.anyway.messages import Neighbours, Shortlist, messages, setting
 from sbmtl_jax.method.anyway.task import SCORE_SCALE, Task, summarize
+from sbmtl_jax.method.anyway.trust import blend
 from sbmtl_jax.method.parts import Head, hide_absent_classes
 from sbmtl_jax.types import Evidence, Graph, Scores
 
 _STEP_SIZE = 3
-
-
-def fuse(evidence: Evidence, tuned_share: float) -> tuple[Scores, Graph]:
-    """The scores of the branch that has a graph, plus a share of every other's probabilities."""
-    ((probe, graph),) = ((s, s.graph) for s in evidence.scores.values() if s.graph is not None)
-    present, queries = evidence.targets.any(axis=0), probe.queries
-    for scores in evidence.scores.values():
-        if scores.graph is None:
-            probabilities = nn.softmax(scores.queries, where=present)
-            queries += tuned_share * (probabilities - present / present.sum())
-    return Scores(probe.support, queries), graph
 
 
 class _MLP(nn.Module):
@@ -59,13 +49,14 @@ class AnyWayGNN(Head):
     Attributes:
         rounds: of message passing. With none it is its own input, calibrated.
         shortlist: how many of a query's best classes the messages may reorder.
-        tuned_share: see `fuse`.
+        tuned_share: of the probabilities of each branch that has no graph, added to the scores
+            of the one that has. If None, it learns how far to trust them.
     """
 
     rounds: int = 6
     width: int = 40
     shortlist: int = 8
-    tuned_share: float = 0.1
+    tuned_share: float | None = 0.1
     independent = True
     calibrated = True
     fits_any_encoders = True
@@ -73,10 +64,12 @@ class AnyWayGNN(Head):
     @nn.compact
     @full_precision
     def __call__(self, evidence: Evidence) -> Array:
-        (scores, graph), targets = fuse(evidence, self.tuned_share), evidence.targets
+        ((scores, graph),) = ((s, s.graph) for s in evidence.scores.values() if s.graph is not None)
+        targets = evidence.targets
         chex.assert_equal_shape([scores.support, targets])
         chex.assert_equal_shape([scores.queries, graph.to_classes])
         log_temperature, task = summarize(scores.support, targets)
+        scores = self._with_the_tuned(scores, evidence, task)
 
         best, second = lax.top_k(hide_absent_classes(scores.queries, targets), 2)[0].T
         likeness = hide_absent_classes(graph.to_classes, targets).max(axis=1)
@@ -88,6 +81,19 @@ class AnyWayGNN(Head):
             return alone
         # The calibration is trained for queries alone, so that one set of weights serves both uses.
         return self._together(lax.stop_gradient(alone), scores.queries, graph, task, evidence)
+
+    def _with_the_tuned(self, probe: Scores, evidence: Evidence, task: Task) -> Scores:
+        present, share = evidence.targets.any(axis=0), self.tuned_share
+        if share is None:
+            trust = self.param("trust", nn.initializers.zeros, (5, 2))
+        for tuned in (s for s in evidence.scores.values() if s.graph is None):
+            if share is None:
+                queries = blend(trust, probe, tuned, evidence.targets, task)
+            else:
+                beliefs = nn.softmax(tuned.queries, where=present)
+                queries = probe.queries + share * (beliefs - present / present.sum())
+            probe = probe._replace(queries=queries)
+        return probe
 
     def _together(
         self, alone: Array, scores: Array, graph: Graph, task: Task, evidence: Evidence

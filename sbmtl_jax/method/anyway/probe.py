@@ -10,22 +10,27 @@ where the weights w sum to 1, and the 1 is an intercept. With centred one-hot la
     A = (K + noise)⁻¹ Y        scores(x) = (k(x, support) A + offset) × gain
 
 which is also the mean of a Gaussian process. Its covariance tells the GNN which queries are linked.
+Turned copies of the support images are more rows. The less one is trusted, the more its noise.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import chex
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sbmtl_jax.data.turns import TURNS
 from sbmtl_jax.fields import later
 from sbmtl_jax.method.algebra import TINY, full_precision, spd_inverse, unit
 from sbmtl_jax.method.anyway import view_weights
+from sbmtl_jax.method.anyway.held_out import held_out_errors
+from sbmtl_jax.method.anyway.prior import LearnedPrior, Tuning
+from sbmtl_jax.method.anyway.signs import Problem
 from sbmtl_jax.method.parts import Branch, hide_absent_classes, support_mask
 from sbmtl_jax.nets.layers import sum_rows
-from sbmtl_jax.types import Embedding, Graph, Scores, Support, Weights
+from sbmtl_jax.types import Advice, Embedding, Graph, Scores, Support, Weights
 
 # The most support images that weigh the views, and that are kept to relate queries to each other.
 _MOST_WEIGHING, _MOST_ANCHORS = 256, 512
@@ -45,6 +50,7 @@ class ProbeState(NamedTuple):
         scores: [S, W], each image's when it, or its group, is left out.
         anchors, anchor_mask: [A, F] and [A], φ of some or all support images.
         inverse: [A, A], (K + noise)⁻¹ among the anchors.
+        trust: [8], in each turn, if a learned prior set it.
     """
 
     mean: Array
@@ -58,6 +64,7 @@ class ProbeState(NamedTuple):
     anchors: Array
     anchor_mask: Array
     inverse: Array
+    trust: Array | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,76 +72,122 @@ class Probe(Branch):
     """Regresses the labels on the views, with each class counting equally.
 
     Attributes:
+        prior: chooses the `Tuning`. Without one, the ridge, the share and the steps below do.
         ridge: the noise of an image when the shots are equal.
         shrinkage: the share of a view's mean variance that is added to each feature's.
         last_view_share: the bounds of `view_weights.prior`.
         weighing_steps: of `view_weights.refine`.
         drop_views: whether to keep a random subset of the views, for harder episodes.
+        shift_signs: whether the prior reads its signs through noise, as it does in training.
         remoteness: the weight of distance in `unfamiliarity`.
     """
 
+    prior: LearnedPrior | None = later(None)
     ridge: float = 0.2
     shrinkage: float = 0.3
     last_view_share: tuple[float, float] = (0.15, 0.15)
     weighing_steps: int = 4
     drop_views: bool = False
+    shift_signs: bool = later(False)
     remoteness: float = later(1.0)
     independent = True
 
+    @property
+    def wants_varied_tasks(self) -> bool:
+        return self.prior is not None
+
+    def turns(self, support: int) -> tuple[int, ...]:
+        return self.prior.turns if self.prior and support <= _MOST_WEIGHING else ()
+
+    def init(self, key: Array) -> dict:
+        if not self.prior:
+            return {}
+        views, copies = len(self._sizes), 1 + len(self.prior.turns)
+        grams, labels = jnp.zeros((views, copies, 2, copies, 2)), jnp.eye(2)
+        problem = Problem(grams, jnp.ones(views), labels, labels, jnp.ones(2))
+        return self.prior.init(key, problem, self.encoders)["params"]
+
     @full_precision
     def adapt(self, weights: Weights, support: Support, key: Array) -> ProbeState:
-        x, targets = self.views(support.embedding), jnp.asarray(support.targets)
-        chex.assert_shape(x, (len(targets), sum(self._sizes)))
-        mask, shots = support_mask(targets), targets.sum(axis=0)
+        copies, targets = self._copies(support), jnp.asarray(support.targets)
+        chex.assert_shape(copies, (None, len(targets), sum(self._sizes)))
+        x, mask, shots = copies[0], support_mask(targets), targets.sum(axis=0)
         ways = jnp.count_nonzero(shots)
         shares = targets @ (1 / jnp.maximum(shots, 1)) / ways
         labels = (targets - 1 / ways) * mask[:, None] * (shots > 0)
         # An image of a large class is trusted less, in proportion.
-        noise = self.ridge * jnp.where(mask, (shares @ shares) / jnp.maximum(shares, TINY), 1)
+        noise = jnp.where(mask, (shares @ shares) / jnp.maximum(shares, TINY), 1)
 
         mean = shares @ x
         variances = self._split(shares @ jnp.square(x - mean))
         shrunk = [v + self.shrinkage * v.mean() + TINY for v in variances]
         scale = lax.rsqrt(jnp.concatenate(shrunk))
-        standard = self._split((x - mean) * scale)
+        standard = self._split((copies - mean) * scale)
         # Padding is zero in every view and in the intercept, so it is related to nothing.
         views = [unit(view) * mask[:, None] for view in standard]
-        rest = jnp.outer(mask, mask) + jnp.diag(noise)
 
-        prior = view_weights.prior(self.encoders, self._split(x), shares, self.last_view_share)
-        if self.drop_views:
-            prior = view_weights.drop_views(prior, self.encoders, key)
         few = _subsample(targets, _MOST_WEIGHING)
-        grams = jnp.stack([view[few] @ view[few].T for view in views])
-        refined = view_weights.refine(
-            prior, grams, rest[few][:, few], labels[few], self.weighing_steps
+        grams = jnp.stack([jnp.inner(view[:, few], view[:, few]) for view in views])
+        spreads = view_weights.spreads(self._split(x), shares)
+        tuning = self._tune(
+            weights, Problem(grams, spreads, targets[few], labels[few], noise[few]), key
         )
-        mix = jnp.where(shots.max() > 1, refined, prior)
 
+        mix, count = tuning.view_weights, len(targets)
+        trust = jnp.vstack([jnp.ones(count), tuning.trust.reshape(len(copies) - 1, count)])
         features = _join(views, mix)
-        weighed_all = len(targets) <= _MOST_WEIGHING
-        covariance = (jnp.tensordot(mix, grams, 1) if weighed_all else features @ features.T) + rest
+        weighed_all = count <= _MOST_WEIGHING
+        kernel = jnp.tensordot(mix, grams, 1) if weighed_all else jnp.inner(features, features)
+        real = jnp.tile(mask, len(copies))
+        covariance = kernel.reshape(len(real), -1) + jnp.outer(real, real)
+        covariance += jnp.diag((tuning.ridge * noise / trust).ravel())
         inverse = spd_inverse(covariance)
-        dual = inverse @ labels
-        offset, gain = _evening(dual, targets)
-        held_out = labels - _held_out_errors(inverse, dual, support.groups)
+        duals = (inverse @ jnp.tile(labels, (len(copies), 1))).reshape(-1, *labels.shape)
+        offset, gain = _evening(duals.sum(axis=0), targets, tuning)
+        held_out = labels - held_out_errors(inverse, duals, support.groups)
 
-        anchors = _subsample(targets, _MOST_ANCHORS)
-        if len(targets) > _MOST_ANCHORS:
-            inverse = spd_inverse(covariance[anchors][:, anchors])
+        anchors, turns = _subsample(targets, _MOST_ANCHORS), [0, *self.turns(1)]
+        if len(real) > min(count, _MOST_ANCHORS):
+            inverse = spd_inverse(covariance[:count, :count][anchors][:, anchors])
         return ProbeState(
             mean=mean,
             scale=scale,
-            radii=shares @ _lengths(standard),
+            radii=shares @ _lengths([view[0] for view in standard]),
             view_weights=mix,
-            kernel=(dual * gain).T @ features,
-            bias=(sum_rows(dual) + offset) * gain,
-            prototypes=unit(targets.T @ features),
+            kernel=_join(
+                [jnp.tensordot(duals * gain, view, ((0, 1), (0, 1))) for view in views], mix
+            ),
+            bias=(sum_rows(duals.sum(axis=0)) + offset) * gain,
+            prototypes=unit(targets.T @ (trust[..., None] * features).sum(axis=0)),
             scores=(held_out + offset) * gain,
-            anchors=features[anchors],
+            anchors=features[0][anchors],
             anchor_mask=mask[anchors],
             inverse=inverse,
+            trust=trust @ shares @ np.eye(TURNS)[turns][: len(trust)] if self.prior else None,
         )
+
+    def advice(self, state: ProbeState) -> Advice | None:
+        return None if state.trust is None else Advice(state.scores, state.trust)
+
+    def _copies(self, support: Support) -> Array:
+        """The views of the support set and then of its turned copies, [1 + K, S, F]."""
+        upright = self.views(support.embedding)[None]
+        turned = all("turned" in support.embedding[e.name] for e in self.encoders)
+        if not (turned and self.turns(len(support.targets))):
+            return upright
+        return jnp.concatenate([upright, self.views(support.embedding, "turned").swapaxes(0, 1)])
+
+    def _tune(self, weights: Weights, problem: Problem, key: Array) -> Tuning:
+        if self.prior:
+            params = {"params": weights["branches"][self.name]}
+            noise = key if self.shift_signs else None
+            return cast(Tuning, self.prior.apply(params, problem, self.encoders, noise))
+        first = view_weights.prior(self.encoders, problem.spreads, self.last_view_share)
+        if self.drop_views:
+            first = view_weights.drop_views(first, self.encoders, key)
+        inputs = (problem.upright, problem.rest(self.ridge), problem.labels)
+        refined = view_weights.refine(first, *inputs, self.weighing_steps)
+        return Tuning(jnp.where(problem.tested.any(), refined, first), self.ridge, jnp.zeros(0))
 
     @full_precision
     def score(self, state: ProbeState, queries: Embedding, query_mask: Array) -> Scores:
@@ -160,8 +213,8 @@ class Probe(Branch):
     def restore(self, stored: dict) -> ProbeState:
         return ProbeState(**stored)
 
-    def for_head_training(self) -> "Probe":
-        return dataclasses.replace(self, drop_views=True)
+    def for_varied_tasks(self) -> "Probe":
+        return dataclasses.replace(self, drop_views=not self.prior, shift_signs=bool(self.prior))
 
     @property
     def _sizes(self) -> list[int]:
@@ -179,17 +232,10 @@ def _lengths(views: list[Array]) -> Array:
 
 
 def _join(views: list[Array], weights: Array) -> Array:
-    return jnp.concatenate([jnp.sqrt(w) * v for w, v in zip(weights, views, strict=True)], axis=1)
+    return jnp.concatenate([jnp.sqrt(w) * v for w, v in zip(weights, views, strict=True)], axis=-1)
 
 
-def _held_out_errors(inverse: Array, dual: Array, groups: Array | None) -> Array:
-    """Each label less its prediction from the other groups: (K⁻¹)[G, G]⁻¹ (K⁻¹ y)[G]."""
-    if groups is None:
-        return dual / jnp.diag(inverse)[:, None]
-    return spd_inverse(jnp.where(groups[:, None] == groups, inverse, 0)) @ dual
-
-
-def _evening(dual: Array, targets: Array) -> tuple[Array, Array]:
+def _evening(dual: Array, targets: Array, tuning: Tuning) -> tuple[Array, Array]:
     """An offset and a gain for each class's scores: 0 and 1 when the shots are equal.
 
     Much of an image's unit length is its own, and a query shares none of that. It acts as a ridge
@@ -199,13 +245,14 @@ def _evening(dual: Array, targets: Array) -> tuple[Array, Array]:
         offset = (1 + 0.8 / W) / W × Σᵢ (r of image i's class − r̄) Aᵢ      gain = (1 + r) / (1 + r̄)
 
     The offset centres the scores that new images of all classes would get; its 0.8 is for centring,
-    which pushes a class's images away from its queries. The gain undoes the shrinking.
+    which pushes a class's images away from its queries. The gain undoes the shrinking. A
+    learned prior scales the offset, and raises the gain to a power.
     """
     shots = targets.sum(axis=0)
     ways, rarity = jnp.count_nonzero(shots), jnp.where(shots > 0, 1 / jnp.maximum(shots, 1), 0)
     usual = rarity.sum() / ways
-    own_part = 1 + _CENTRING_PUSH / ways
-    return own_part * (targets @ (rarity - usual)) @ dual / ways, (1 + rarity) / (1 + usual)
+    offset = (1 + _CENTRING_PUSH / ways) * (targets @ (rarity - usual)) @ dual / ways
+    return tuning.push * offset, ((1 + rarity) / (1 + usual)) ** tuning.power
 
 
 def _subsample(targets: Array, most: int) -> Any:

@@ -23,26 +23,23 @@ def leading(encoders: Sequence[Encoder]) -> np.ndarray:
     return np.isin(np.arange(ends[-1] + 1), chosen)
 
 
-def prior(
-    encoders: Sequence[Encoder], views: list[Array], shares: Array, bounds: tuple[float, float]
-) -> Array:
+def spreads(views: list[Array], shares: Array) -> Array:
+    """1 − the mean cosine of two images, in each view [S, F]. The `shares` [S] sum to 1."""
+    centres = [shares @ unit(view) for view in views]
+    return jnp.stack([1 - centre @ centre for centre in centres]) / (1 - shares @ shares)
+
+
+def prior(encoders: Sequence[Encoder], spreads: Array, bounds: tuple[float, float]) -> Array:
     """One shot says nothing of which views separate the classes, so the prior must.
 
-    Together the `leading` views get
+    With `bounds` (alike, distinct), the leading views together get
 
         alike + (distinct − alike) × sigmoid((spread − 0.78) / 0.04)
 
-    where the spread is 1 − the mean cosine of two support images, in the leading view that has the
-    most. The other views divide the rest equally.
-
-    Args:
-        views: each [S, F], as the encoders gave them.
-        shares: [S], how much each image counts. They sum to 1.
-        bounds: (alike, distinct).
+    by the largest of their spreads. The other views divide the rest equally.
     """
     leads = leading(encoders)
-    centres = [shares @ unit(views[i]) for i in np.flatnonzero(leads)]
-    spread = jnp.stack([1 - centre @ centre for centre in centres]).max() / (1 - shares @ shares)
+    spread = spreads[leads].max()
     alike, distinct = bounds
     share = alike + (distinct - alike) * jax.nn.sigmoid((spread - _DISTINCT_SPREAD) / _SPREAD_WIDTH)
     weights = jnp.where(leads, share / leads.sum(), (1 - share) / max((~leads).sum(), 1))
@@ -59,24 +56,27 @@ def drop_views(weights: Array, encoders: Sequence[Encoder], key: Array) -> Array
     return jnp.where(whole < _WHOLE_EPISODES, weights, kept / kept.sum())
 
 
-def refine(weights: Array, grams: Array, rest: Array, labels: Array, steps: int) -> Array:
-    """Climbs the labels' marginal likelihood under C = Σᵥ wᵥ Gᵥ + rest. With A = C⁻¹ Y, a step is
+def evidence(weights: Array, grams: Array, rest: Array, labels: Array) -> Array:
+    """What each view explains, over what it costs, under the covariance C = Σᵥ wᵥ Gᵥ + rest:
 
-        wᵥ ← wᵥ × tr(Aᵀ Gᵥ A) / tr(Gᵥ C⁻¹)
-
-    and then scaling to a sum of 1: what a view explains, over what it costs.
+        tr(Aᵀ Gᵥ A) / tr(Gᵥ C⁻¹)        with A = C⁻¹ Y
 
     Args:
         grams: [V, S, S].
         rest: [S, S], the intercept and the noise.
         labels: [S, W].
     """
+    inverse = spd_inverse(jnp.tensordot(weights, grams, 1) + rest)
+    dual = inverse @ labels
+    explains, costs = (jnp.abs(jnp.tensordot(grams, m, 2)) + TINY for m in (dual @ dual.T, inverse))
+    return explains / costs
+
+
+def refine(weights: Array, grams: Array, rest: Array, labels: Array, steps: int) -> Array:
+    """Climbs the labels' marginal likelihood, by multiplying each weight by its `evidence`."""
 
     def step(weights: Array, _: None) -> tuple[Array, None]:
-        inverse = spd_inverse(jnp.tensordot(weights, grams, 1) + rest)
-        dual = inverse @ labels
-        explains, costs = (jnp.tensordot(grams, m, 2) + TINY for m in (dual @ dual.T, inverse))
-        weights *= jnp.abs(explains / costs)
+        weights *= evidence(weights, grams, rest, labels)
         return weights / weights.sum(), None
 
     return lax.scan(step, weights, length=steps)[0]

@@ -107,6 +107,28 @@ def batch_loss(logits: Array, targets: Array, batch: Array) -> Array:
     return optax.softmax_cross_entropy(hide_absent_classes(logits, targets), targets[batch]).mean()
 
 
+def descend(
+    optimizer: optax.GradientTransformation,
+    loss: Callable[[Any, Any], Array],
+    carry: tuple,
+    batches: Any,
+    lengths: Array,
+    recompute: bool = False,
+) -> tuple:
+    """Takes parameters and the optimiser's state through a step a batch, each of its own length.
+
+    With `recompute`, a gradient keeps only each step's weights and moments.
+    """
+
+    def step(carry: Any, inputs: tuple) -> tuple[Any, None]:
+        (params, state), (batch, length) = carry, inputs
+        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
+        return (optax.tree.add_scale(params, length, updates), state), None
+
+    body = jax.checkpoint(step, prevent_cse=False) if recompute else step
+    return lax.scan(body, carry, (batches, lengths))[0]
+
+
 def fine_tune(
     loop: InnerLoop, loss: Callable[[Any, Array], Array], params: Any, targets: Array, key: Array
 ) -> Any:
@@ -119,15 +141,9 @@ def fine_tune(
     batches = draw_batches(loop, targets, key)
     # Padding lengthens the scan, so the steps that it added are made to change nothing.
     counts = jnp.arange(len(batches)) < loop.steps(targets.any(axis=1).sum())
-
-    def step(carry: Any, inputs: tuple[Array, Array]) -> tuple[Any, None]:
-        (params, state), (batch, counts) = carry, inputs
-        updates, state = optimizer.update(jax.grad(loss)(params, batch), state, params)
-        return (optax.tree.add_scale(params, counts, updates), state), None
-
-    if loop.second_order:  # Each step is recomputed, so only its weights and moments are kept.
-        start = (params, optimizer.init(params))
-        return lax.scan(jax.checkpoint(step, prevent_cse=False), start, (batches, counts))[0][0]
-    start = lax.stop_gradient(params)
-    (adapted, _), _ = lax.scan(step, (start, optimizer.init(start)), (batches, counts))
+    start = params if loop.second_order else lax.stop_gradient(params)
+    carry = (start, optimizer.init(start))
+    adapted, _ = descend(optimizer, loss, carry, batches, counts, loop.second_order)
+    if loop.second_order:
+        return adapted
     return jax.tree.map(lambda p, adapted: p + lax.stop_gradient(adapted - p), params, adapted)
