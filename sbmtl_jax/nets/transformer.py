@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sbmtl_jax.fields import later
-from sbmtl_jax.nets.layers import Tap, dense, gelu, matmul, patchify, softmax
+from sbmtl_jax.nets.layers import Tap, dense, gelu, linear, matmul, patchify, softmax
 from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.nets.pretrained import Renames, Tensors
 
@@ -29,23 +29,30 @@ class _Layer(nn.Module):
     epsilon: float
     precision: str
 
+    def project(self, x: Array, features: int, name: str) -> Array:
+        """A dense layer. If its parameters hold "a" and "b", their product adds to its kernel."""
+        layer = dense(features, self.precision, name)
+        y, params = layer(x), layer.variables["params"]
+        if "a" not in params:
+            return y
+        # Apart from the kernel, they need no gradient of its size, and episodes can share it.
+        return y + linear(linear(x, params["a"], self.precision), params["b"], self.precision)
+
     def attend(self, asking: Array, tokens: Array) -> Array:
         """softmax(Q Kᵀ / √d) V in each head, with the queries Q from `asking`."""
         width = tokens.shape[-1]
         query, key, value = (
-            dense(width, self.precision, name)(x)
-            .reshape(*x.shape[:2], self.heads, -1)
-            .swapaxes(1, 2)
+            self.project(x, width, name).reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
             for name, x in (("query", asking), ("key", tokens), ("value", tokens))
         )
         scores = matmul(query * query.shape[-1] ** -0.5, key.mT, precision=self.precision)
         mixed = matmul(softmax(scores), value, precision=self.precision)
         mixed = mixed.swapaxes(1, 2).reshape(asking.shape)
-        return dense(width, self.precision, "output")(mixed)
+        return self.project(mixed, width, "output")
 
     def perceptron(self, x: Array) -> Array:
-        y = dense(self.hidden, self.precision, "fc1")(nn.LayerNorm(self.epsilon, name="norm2")(x))
-        return dense(x.shape[-1], self.precision, "fc2")(_ACTIVATIONS[self.activation](y))
+        y = self.project(nn.LayerNorm(self.epsilon, name="norm2")(x), self.hidden, "fc1")
+        return self.project(_ACTIVATIONS[self.activation](y), x.shape[-1], "fc2")
 
 
 class _Block(_Layer):

@@ -197,8 +197,7 @@ class Adapters(Branch):
         def tuned(layer: dict, change: dict) -> dict:
             if "kernel" not in layer:
                 return optax.tree.add(layer, change)
-            kernel = layer["kernel"]
-            return layer | {"kernel": kernel + change["a"] @ (jnp.std(kernel) * change["b"])}
+            return layer | {"a": change["a"], "b": jnp.std(layer["kernel"]) * change["b"]}
 
         params = dict(self._pretrained(weights))
         for name, changes in state["adapters"].items():
