@@ -50,12 +50,12 @@ def rows_of(name: str, pipeline: Pipeline, part: str, shots: int) -> dict[str, P
         probe, (hand_set,) = alone.branches[0], anyway(alone.encoders, False, None).branches
         upright = dataclasses.replace(probe, prior=probe.prior.clone(turns=()))
         changed = {"hand_set": dataclasses.replace(hand_set, name="hand_set"), "upright": upright}
-        return {row: dataclasses.replace(alone, branches=(x,)) for row, x in changed.items()}
+        rows = {row: dataclasses.replace(alone, branches=(x,)) for row, x in changed.items()}
+        rows["logistic"] = find_method("logistic").arrange(pipeline)
+        return {f"{name}.{row}": x for row, x in rows.items()}
     rows = {f"{name}.inductive": alone}
     if part != "users":
         rows[f"{name}.transductive"] = pipeline
-    elif name in ("base", "large"):
-        rows[f"{name}.logistic"] = find_method("logistic").arrange(pipeline)
     if pipeline.reads_frames() and shots > 5:
         rows[f"{name}.probe"] = edits.with_branches(alone, "probe")
     return rows
@@ -98,9 +98,8 @@ def main(_: list[str]) -> None:
     folders = [Path(folder) for folder in (OUT.value, EXPORT.value) if folder]
     for spec in MODELS.value:
         name, model = Path(spec).stem, load_model(spec)
-        parts = [part for part in PARTS.value if name == "base" or part in _PARTS[:2]]
         for set_name, path in set_names(DATA.value).items():
-            for part in parts:
+            for part in PARTS.value:
                 found = measure(name, model, set_name, opened(path), part)
                 for shots in {key.split(".")[0] for key in found}:
                     rows = {key: x for key, x in found.items() if key.split(".")[0] == shots}

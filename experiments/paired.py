@@ -9,7 +9,14 @@ from sbmtl_jax.reports.comparison import mean
 
 
 def estimate(by_set: Sequence[np.ndarray], sign: str = "") -> str:
-    """The mean of the sets' means over their episodes, with its 95% interval."""
+    """The mean of the sets' means over their episodes, with its 95% interval.
+
+    With one episode a set, the interval is over the sets.
+    """
+    if all(len(x) == 1 for x in by_set):
+        if len(by_set) == 1:
+            return f"{by_set[0].item():{sign}.1f}"
+        by_set = [np.concatenate(by_set)]
     value, width = mean([(x.mean(), interval(x)) for x in by_set])
     return f"{value:{sign}.1f} ± {width:.1f}"
 

@@ -63,17 +63,15 @@ def with_trust(model: Model, config: TrainConfig, data: Sets, episodes: int) -> 
     ]
     stacked = jax.tree.map(lambda *x: np.stack(x), *examples)
 
-    def loss(flat: jax.Array) -> jax.Array:
+    def loss(trust: jax.Array) -> jax.Array:
         def of_episode(evidence: Evidence, labels: jax.Array) -> jax.Array:
-            trust = flat.reshape(head["trust"].shape)
             logits = steps.decide(pipeline.head, head | {"trust": trust}, evidence)
             mask = evidence.query_mask
             return mask.sum() * cross_entropy(logits, labels, mask)[0]
 
-        return jax.vmap(of_episode)(*stacked).sum() + flat @ flat / 2
+        return jax.vmap(of_episode)(*stacked).sum() + trust @ trust / 2
 
-    trust = minimize(loss, jnp.zeros(head["trust"].size), method="BFGS").x
-    head = head | {"trust": np.asarray(trust).reshape(head["trust"].shape)}
+    head = head | {"trust": np.asarray(minimize(loss, jnp.zeros(2), method="BFGS").x)}
     return model._replace(weights=model.weights | {"head": head})
 
 

@@ -99,12 +99,14 @@ def _run(images: _Images, evaluations: Sequence[Evaluation], first: bool) -> dic
     samplers = {kind: _sampler(images, e) for kind, e in by_kind.items()}
     used = functools.cache(lambda kind, count: used_images(samplers[kind], count))
     everything = sorted(set().union(*(used(kind, config.episodes) for kind in samplers)))
-    augmentation = PRESETS[config.augmentation or data.augmentation] if config.augment else None
     variants = [_variant(e, samplers[e.config.episode]) for e in evaluations]
+    supports = (variants[0].sampler(index).support for index in range(config.episodes))
+    labelled = np.unique(np.concatenate(list(supports))).tolist()
+    augmentation = PRESETS[config.augmentation or data.augmentation] if config.augment else None
     with contextlib.ExitStack() as held:
         for e in evaluations:
             held.enter_context(_run_folder(e, frames, functools.partial(used, e.config.episode)))
-        runner = Runner(model, frames, everything, augmentation)
+        runner = Runner(model, frames, everything, augmentation, labelled)
         fill_logs(
             [evaluation.log for evaluation in evaluations],
             config.episodes,

@@ -25,10 +25,11 @@ from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.anyway.prior import LearnedPrior
 from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.anyway.trust import blend
 from sbmtl_jax.method.encoders import ViTViews
 from sbmtl_jax.nets.transformer import ViT
 from sbmtl_jax.training.stages import fresh_weights
-from sbmtl_jax.types import Advice
+from sbmtl_jax.types import Advice, Scores
 from tests import tiny
 
 KEY = jax.random.key(0)
@@ -142,3 +143,14 @@ def test_the_trust_that_is_fitted_to_stored_scores_lowers_the_loss_on_new_images
     data = open_images(tiny.write_classes(tmp_path / "data", 3, 24, noise=600))
     config = TrainConfig(episode=EpisodeConfig(3, 12, 4), validation_episodes=0)
     assert loss(ship.with_trust(model(), config, data, 6)) < loss(model())
+
+
+@pytest.mark.parametrize("better", ["probe", "tuned"])
+def test_the_trust_goes_to_the_branch_that_was_right_on_the_labels_held_back(better):
+    right, wrong = (x - 1 / 3 for x in (TARGETS, np.roll(TARGETS, 1, axis=1)))
+    held = (np.arange(len(LABELS)) < 12)[:, None]
+    probe, tuned = (right, wrong) if better == "probe" else (wrong, right)
+    found = blend(np.zeros(2), Scores(probe, probe), Scores(tuned * held, tuned), TARGETS, 3.0)
+    assert (found.argmax(axis=1) == LABELS).all()
+    skipped = blend(np.zeros(2), Scores(probe, probe), Scores(0 * tuned, 0 * tuned), TARGETS, 3.0)
+    np.testing.assert_array_equal(skipped, probe)

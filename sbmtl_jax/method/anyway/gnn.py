@@ -69,7 +69,7 @@ class AnyWayGNN(Head):
         chex.assert_equal_shape([scores.support, targets])
         chex.assert_equal_shape([scores.queries, graph.to_classes])
         log_temperature, task = summarize(scores.support, targets)
-        scores = self._with_the_tuned(scores, evidence, task)
+        scores = self._with_the_tuned(scores, evidence, jnp.exp(log_temperature))
 
         best, second = lax.top_k(hide_absent_classes(scores.queries, targets), 2)[0].T
         likeness = hide_absent_classes(graph.to_classes, targets).max(axis=1)
@@ -82,13 +82,13 @@ class AnyWayGNN(Head):
         # The calibration is trained for queries alone, so that one set of weights serves both uses.
         return self._together(lax.stop_gradient(alone), scores.queries, graph, task, evidence)
 
-    def _with_the_tuned(self, probe: Scores, evidence: Evidence, task: Task) -> Scores:
+    def _with_the_tuned(self, probe: Scores, evidence: Evidence, temperature: Array) -> Scores:
         present, share = evidence.targets.any(axis=0), self.tuned_share
         if share is None:
-            trust = self.param("trust", nn.initializers.zeros, (5, 2))
+            trust = self.param("trust", nn.initializers.zeros, (2,))
         for tuned in (s for s in evidence.scores.values() if s.graph is None):
             if share is None:
-                queries = blend(trust, probe, tuned, evidence.targets, task)
+                queries = blend(trust, probe, tuned, evidence.targets, temperature)
             else:
                 beliefs = nn.softmax(tuned.queries, where=present)
                 queries = probe.queries + share * (beliefs - present / present.sum())
