@@ -69,6 +69,21 @@ def test_honest_scores_do_not_depend_on_the_labels_that_were_held_back():
     assert (afterwards.argmax(axis=1) == LABELS).mean() > 0.6
 
 
+def test_a_group_is_held_back_whole_but_never_a_whole_class():
+    def held(groups):
+        early = model().pipeline.branches[1]._early(Support({}, TARGETS, groups=groups))
+        return np.flatnonzero(~early.any(axis=1)).tolist()
+
+    assert held(np.arange(30) % 15) == [12, 13, 14, 27, 28, 29]
+    assert held(np.where(np.arange(30) == 15, 12, np.arange(30))) == [12, 13, 14, 15, 28, 29]
+    assert held(np.where(LABELS == 1, 1, np.arange(30))) == [12, 14, 27, 29]
+    spanning = np.where((LABELS == 1) & (np.arange(30) > 12), 12, np.arange(30))
+    assert set(held(spanning)) >= {12, 13, 28}
+    last = np.eye(2, dtype=np.float32)[[0] * 5 + [1] * 2]
+    support = Support({}, last, groups=np.array([0, 1, 2, 3, 4, 4, 4]))
+    assert model().pipeline.branches[1]._early(support).sum(axis=0).tolist() == [4, 2]
+
+
 def test_padding_changes_nothing_and_right_advice_or_few_shots_skip_it():
     model()
     expected, padded = scores(IMAGES, TARGETS, -TARGETS), np.pad(TARGETS, ((0, 5), (0, 2)))

@@ -225,11 +225,16 @@ class Adapters(Branch):
         return lax.stop_gradient(weights["encoders"][self.encoders[0].name]["params"])
 
     def _early(self, support: Support) -> Array:
-        """The targets, less every fifth image of each class, as far as `_MOST_HELD_BACK` go."""
-        rank = (support.targets * support.targets.cumsum(axis=0)).sum(axis=1)
+        """The targets, less every fifth group of each class, as far as `_MOST_HELD_BACK` go."""
+        targets, rows = support.targets, jnp.arange(len(support.targets))
+        groups = rows if support.groups is None else support.groups
+        mates = groups[:, None] == groups
+        firsts = targets * (mates.argmax(axis=1) == rows)[:, None]
+        rank = (firsts * firsts.cumsum(axis=0)).sum(axis=1)
         held = (rank > 0) & (rank % _ONE_IN == 0)
         place = jnp.argsort(jnp.argsort(jnp.where(held, rank, jnp.inf), stable=True))
-        return support.targets * ~(held & (place < _MOST_HELD_BACK))[:, None]
+        early = targets * ~(mates @ (held & (place < _MOST_HELD_BACK)))[:, None]
+        return jnp.where(early.any(axis=0), early, targets)  # A group may span a whole class.
 
     def _side(self, frames: Array) -> int:
         (encoder,) = self.encoders
