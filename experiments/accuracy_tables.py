@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from paired import cells, gains
+from paired import estimate, gains
 
 from sbmtl_jax.reports.markdown import table
 
@@ -20,7 +21,7 @@ MIXES = {
 }
 TARGETS = ("eurosat", "cropdisease", "isic", "chestx")
 _MODELS = ("large", "base", "small", "fast")
-_BASELINES = {
+BASELINES = {
     "large.logistic": "logistic regression on DINOv2-base and SigLIP 2",
     "base.logistic": "logistic regression on DINOv2-small",
 }
@@ -29,7 +30,7 @@ _PREFACE = """# Accuracy of the shipped models
 Written by `experiments/accuracy.py`. Percent, with 95% intervals. On subsets and with pretrained
 encoders, so not the paper's protocol: [the method](../../../docs/accuracy.md) gives the episodes,
 data and encoders."""
-Row = Callable[[], list[str]]
+Row = Callable[[dict], str]
 
 
 def read(folder: Path, *parts: str) -> dict[str, dict]:
@@ -46,43 +47,48 @@ def accuracies(sets: dict, key: str) -> list[np.ndarray]:
 
 
 def _table(sets: dict, rows: dict[str, Row]) -> str:
-    lines = []
-    for title, row in rows.items():
-        with contextlib.suppress(KeyError):  # It was not measured on every set.
-            lines.append([title, *row()])
-    return table(["", *sets, "mean"], lines)
+    """A cell that was not measured is blank. The mean is over the sets that every row has."""
+    lines: dict[str, dict] = collections.defaultdict(dict)
+    for (title, row), name in itertools.product(rows.items(), sets):
+        with contextlib.suppress(KeyError):
+            lines[title][name] = row({name: sets[name]})
+    common = {name: x for name, x in sets.items() if all(name in line for line in lines.values())}
+    return table(
+        ["", *sets, f"mean of {len(common)}"],
+        [[x, *(line.get(name, "") for name in sets), rows[x](common)] for x, line in lines.items()],
+    )
 
 
-def _of(sets: dict, key: str) -> Row:
-    return lambda: cells(accuracies(sets, key))
+def _of(key: str) -> Row:
+    return lambda sets: estimate(accuracies(sets, key))
 
 
-def _gain(sets: dict, at: str, better: str, worse: str) -> Row:
-    return lambda: cells(gains(accuracies(sets, at + better), accuracies(sets, at + worse)), "+")
+def _gain(at: str, *pair: str) -> Row:
+    return lambda sets: estimate(gains(*(accuracies(sets, at + row) for row in pair)), "+")
 
 
-def _calibration(sets: dict, key: str) -> Row:
-    def row() -> list[str]:
-        errors = [rows[key]["calibration_error"] for rows in sets.values()]
-        return [f"{x:.3f}" for x in (*errors, np.mean(errors))]
-
-    return row
+def _calibration(key: str) -> Row:
+    return lambda sets: f"{np.mean([rows[key]['calibration_error'] for rows in sets.values()]):.3f}"
 
 
 def _for_users(sets: dict, shots: int) -> str:
     at, titles = f"{shots}.balanced.", {f"{name}.inductive": f"`{name}`" for name in _MODELS}
+    titles["large.upright"] = "`large` without turned copies"
     pairs = {
         "`large` − the first regression": ("large.inductive", "large.logistic"),
         "`base` − the first regression": ("base.inductive", "large.logistic"),
-        "the hand-set probe − the second": ("hand_set", "base.logistic"),
-        "then the learned prior": ("upright", "hand_set"),
-        "then turned copies": ("base.probe" if shots > 5 else "base.inductive", "upright"),
-        "then adapters": ("base.inductive", "base.probe"),
-        "adapters in `large`": ("large.inductive", "large.probe"),
     }
-    rows = {title: _of(sets, at + row) for row, title in (titles | _BASELINES).items()}
-    rows |= {title: _gain(sets, at, *pair) for title, pair in pairs.items()}
-    rows |= {f"{x}, calibration error": _calibration(sets, at + row) for row, x in titles.items()}
+    for name in ("large", "base"):
+        steps = {
+            "the hand-set probe − the regression": ("hand_set", "logistic"),
+            "then the learned prior": ("upright", "hand_set"),
+            "then turned copies": ("probe" if shots > 5 else "inductive", "upright"),
+            "then adapters": ("inductive", "probe"),
+        }
+        pairs |= {f"`{name}`: {x}": [f"{name}.{r}" for r in pair] for x, pair in steps.items()}
+    rows = {title: _of(at + row) for row, title in (titles | BASELINES).items()}
+    rows |= {title: _gain(at, *pair) for title, pair in pairs.items()}
+    rows |= {f"{x}, calibration error": _calibration(at + row) for row, x in titles.items()}
     return _table(sets, rows)
 
 
@@ -99,15 +105,18 @@ def by_cell(sets: dict) -> dict:
 def tables(folder: Path) -> str:
     sections = {}
     if sets := read(folder, "users", "ablation"):
-        for shots in (1, 2, 5, 20):
-            sections[f"Up to 10 classes, inductive, {shots}-shot"] = _for_users(sets, shots)
+        for shots in sorted({int(key.split(".")[0]) for rows in sets.values() for key in rows}):
+            some = {
+                x: rows for x, rows in sets.items() if f"{shots}.balanced.base.inductive" in rows
+            }
+            sections[f"Up to 10 classes, inductive, {shots}-shot"] = _for_users(some, shots)
     if sets := by_cell(read(folder, "benchmark")):
         modes = ("transductive", "inductive")
-        rows = {f"`{m}`, {mode}": _of(sets, f"{m}.{mode}") for m in _MODELS for mode in modes}
+        rows = {f"`{m}`, {mode}": _of(f"{m}.{mode}") for m in _MODELS for mode in modes}
         sections["The benchmark's cells: 5 classes, by set and shots"] = _table(sets, rows)
     if sets := read(folder, "mixes"):
         rows = {
-            f"{shots}-shot, {mix}": _gain(sets, f"{shots}.{mix}.base.", "transductive", "inductive")
+            f"{shots}-shot, {mix}": _gain(f"{shots}.{mix}.base.", "transductive", "inductive")
             for shots in (1, 5)
             for mix in MIXES
         }

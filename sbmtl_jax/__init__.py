@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sbmtl_jax import forks  # It must watch from before any fork.
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, so that `sbmtl --help` does not wait for JAX.
 _NAMES = {
