@@ -108,9 +108,10 @@ def test_a_fit_in_rounds_is_the_pure_function_and_is_stored_without_images(tmp_p
     def pure(images, targets):
         support, queries, _ = steps.embed_episode(pipeline, weights, images, ASKED)
         state = steps.adapt(pipeline, weights, Support(support, targets), KEY)
-        return jax.nn.softmax(steps.score(pipeline, weights, state, queries))
+        state = state._replace(doubt=fitted.labeller_.state.doubt)  # From cross-validation.
+        return steps.classify(pipeline, weights, state, None, embedding=queries).probabilities
 
-    tiny.assert_close(pure(IMAGES[order], TARGETS[order]), expected.astype(np.float32), 5e-3)
+    tiny.assert_close(pure(IMAGES[order], TARGETS[order]), expected.astype(np.float32), 1e-3)
 
     fitted.save(tmp_path / "saved")
     assert IMAGES[0].tobytes() not in (tmp_path / "saved").read_bytes()
