@@ -99,9 +99,10 @@ def plot(seconds: dict[str, float], sets: dict) -> Figure:
                 "s" if name in BASELINES else "o",
                 c="#777" if name in BASELINES else "#2a63d4",
             )
-            axes.annotate(title, point, (0, 6), textcoords="offset points", ha="center", size=8)
+            offset = (0, -24 if name in BASELINES else 6)
+            axes.annotate(title, point, offset, textcoords="offset points", ha="center", size=8)
         axes.set(xscale="log", xlabel="milliseconds an image", title=f"{shots}-shot accuracy, %")
-        axes.margins(0.2)
+        axes.margins(0.3)
     return figure
 
 
