@@ -19,7 +19,6 @@ from absl.flags import DEFINE_boolean, DEFINE_integer, FlagValues
 from sbmtl_jax import files
 from sbmtl_jax.cli import fit, flags
 from sbmtl_jax.errors import InputError
-from sbmtl_jax.files import check_local
 
 TAKES_ARGUMENTS = True
 _ADDRESS, _THREADS = "127.0.0.1", 8
@@ -36,7 +35,7 @@ def run(values: FlagValues, *folders: str) -> None:
     if len(folders) != 1 or not folders[0] or not Path(folders[0]).expanduser().is_dir():
         raise InputError("Give one folder of images: sbmtl label FOLDER.")
     folder = Path(folders[0]).expanduser().resolve()
-    check_local(named := values.out or f"{folder}.labels.csv")
+    files.check_local(named := values.out or f"{folder}.labels.csv")
     out = Path(named).expanduser().resolve()
     if out.suffix.lower() != ".csv":
         raise InputError(f"--out={values.out} is not a .csv file; give one.")

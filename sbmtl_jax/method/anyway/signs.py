@@ -11,10 +11,9 @@ from jax import Array
 
 from sbmtl_jax.method.algebra import TINY, spd_inverse
 from sbmtl_jax.method.anyway.held_out import held_out_errors
+from sbmtl_jax.method.anyway.task import PRIOR_COUNT
 from sbmtl_jax.method.parts import support_mask
 
-# A mean over images is shrunk as if so many more had given zero.
-_PRIOR_COUNT = 4
 _CHANGE_SCALE = 10
 
 
@@ -140,7 +139,7 @@ def view_signs(problem: Problem) -> ViewSigns:
         spread=3 * problem.spreads - 1,
         log_spread=jnp.log(jnp.maximum(problem.spreads, 1e-3)) / 2 + 1,
         scatter=jnp.log(scatter) + 2,
-        separation=jnp.arcsinh(_mean(standard, same, _PRIOR_COUNT)),
+        separation=jnp.arcsinh(_mean(standard, same, PRIOR_COUNT)),
         consensus=_mean(standard * together, apart),
         steadiest=2 * own.max(axis=1) - 1,
         steadiness=2 * own.mean(axis=1) - 1,
