@@ -11,10 +11,10 @@ import numpy as np
 from absl import app, flags
 from accuracy_tables import MIXES, TARGETS, tables
 from common import EXPORT, report_errors
+from subsets import opened
 
-from sbmtl_jax import EpisodeConfig, EvaluateConfig, Model, files, load_model, open_images
+from sbmtl_jax import EpisodeConfig, EvaluateConfig, Model, files, load_model
 from sbmtl_jax.config import SHIPPED_MODELS
-from sbmtl_jax.data.episodes import keep_classes
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import set_names
 from sbmtl_jax.evaluation.evaluate import evaluate_together
@@ -32,15 +32,7 @@ PARTS = flags.DEFINE_list("parts", list(_PARTS), "The tables to fill.")
 SHOTS = flags.DEFINE_list("shots", "1,2,5,20,50", "Those to run, of each table's.")
 EPISODES = flags.DEFINE_integer("episodes", 200, "In a cell of up to 5 shots.")
 LONG_EPISODES = flags.DEFINE_integer("long_episodes", 24, "In a cell of more.")
-CLASSES = flags.DEFINE_integer("classes", None, "Use only so many of a set, evenly spread.")
-IMAGES = flags.DEFINE_integer("images_per_class", None, "Use only so many of each.")
-
-
-def opened(spec: str) -> ImageSet:
-    data = open_images(spec)
-    count = len(data.classes)
-    classes = np.linspace(0, count - 1, min(CLASSES.value or count, count)).round().astype(int)
-    return keep_classes(data, classes, IMAGES.value)
+FINE_TUNE = flags.DEFINE_boolean("fine_tune", True, "If not, a model that would is NAME_untuned.")
 
 
 def rows_of(name: str, pipeline: Pipeline, part: str, shots: int) -> dict[str, Pipeline]:
@@ -98,6 +90,9 @@ def main(_: list[str]) -> None:
     folders = [Path(folder) for folder in (OUT.value, EXPORT.value) if folder]
     for spec in MODELS.value:
         name, model = Path(spec).stem, load_model(spec)
+        if model.pipeline.reads_frames() and not FINE_TUNE.value:
+            name += "_untuned"
+            model = model._replace(pipeline=edits.with_branches(model.pipeline, "probe"))
         for set_name, path in set_names(DATA.value).items():
             for part in PARTS.value:
                 found = measure(name, model, set_name, opened(path), part)

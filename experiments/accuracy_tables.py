@@ -112,7 +112,8 @@ def tables(folder: Path) -> str:
             sections[f"Up to 10 classes, inductive, {shots}-shot"] = _for_users(some, shots)
     if sets := by_cell(read(folder, "benchmark")):
         modes = ("transductive", "inductive")
-        rows = {f"`{m}`, {mode}": _of(f"{m}.{mode}") for m in _MODELS for mode in modes}
+        names = (name + end for name in _MODELS for end in ("", "_untuned"))
+        rows = {f"`{m}`, {mode}": _of(f"{m}.{mode}") for m in names for mode in modes}
         sections["The benchmark's cells: 5 classes, by set and shots"] = _table(sets, rows)
     if sets := read(folder, "mixes"):
         rows = {

@@ -7,13 +7,14 @@ import collections
 from pathlib import Path
 
 import numpy as np
+import subsets
 from absl import app, flags
 from common import report_errors
 from paired import estimate
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
-from sbmtl_jax import FewShotClassifier, open_images
+from sbmtl_jax import FewShotClassifier
 from sbmtl_jax.classifier.audit import Audit
 from sbmtl_jax.data.images.levels import Levels
 from sbmtl_jax.labelling.catalogue import Catalogue
@@ -104,7 +105,7 @@ def main(_: list[str]) -> None:
     found = collections.defaultdict(lambda: collections.defaultdict(list))
     audits = collections.defaultdict(list)
     for spec in DATA.value:
-        data = open_images(spec)
+        data = subsets.opened(spec)
         ways = min(CLASSES, len(data.classes))
         kinds = {
             "balanced, % wrong": np.full(ways, 32),

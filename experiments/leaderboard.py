@@ -6,11 +6,12 @@ python experiments/leaderboard.py --data=eurosat,cropdisease,isic,chestx --out=r
 import itertools
 from pathlib import Path
 
+import subsets
 from absl import app, flags
 from common import EXPORT, report_errors
 from paired import accuracies, cells, estimate, gains
 
-from sbmtl_jax import EpisodeConfig, EvaluateConfig, compare, files, load_model, open_images
+from sbmtl_jax import EpisodeConfig, EvaluateConfig, compare, files, load_model
 from sbmtl_jax.data.sources import set_names
 from sbmtl_jax.method import edits
 from sbmtl_jax.method.registry import METHODS
@@ -31,7 +32,7 @@ protocol. Percent, with 95% intervals. The last column is paired, against the `s
 
 
 def main(_: list[str]) -> None:
-    sets = {name: open_images(spec) for name, spec in set_names(DATA.value).items()}
+    sets = {name: subsets.opened(spec) for name, spec in set_names(DATA.value).items()}
     ours = load_model("base", encoders=ENCODERS.value)
     rows = {
         "sbmtl, inductive": ours._replace(pipeline=edits.inductive(ours.pipeline)),

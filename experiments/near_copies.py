@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from sbmtl_jax import load_model
 from sbmtl_jax.data.frames import Frames
-from sbmtl_jax.data.near_copies import Likeness
+from sbmtl_jax.data.near_copies import BIAS, WEIGHTS, Likeness
 from sbmtl_jax.data.sets import ImageSet
 from sbmtl_jax.data.sources import open_images
 from sbmtl_jax.reports.markdown import table
@@ -24,7 +24,6 @@ from sbmtl_jax.runtime.cache import Embedder
 
 DATA = flags.DEFINE_list("data", None, "Three or more data sets.", required=True)
 CLASSES, IMAGES, COPIED, TRIALS = 4, 20, 4, 48
-ENCODERS = (["timm/resnet18.a1_in1k", "facebook/dinov2-small"], ["timm/resnet18.a1_in1k"])
 # The share of distinct images that may be taken for a copy of a neighbour.
 FALSE_ALARMS = 0.01
 # Distinct images that look alike: tiny ones, and faint ones whose class is their brightness.
@@ -37,11 +36,11 @@ LOOKALIKES = {
 def describe(embedders, images):
     """Each model's features of the images, and their thumbnails."""
     data = ImageSet(images, np.zeros(len(images), int), ("",), [""] * len(images))
-    frames = Frames(data, 224)
     features = []
     for embedder in embedders:
-        embedding = embedder.embed_indices(frames, range(len(images)))
-        features.append(np.hstack([outputs["views"] for outputs in embedding.values()]))
+        frames = Frames(data, embedder.pipeline.frame_size)
+        chunks = embedder.embed_many(frames, range(len(images)))
+        features.append(np.vstack([np.hstack([x["views"] for x in c.values()]) for c in chunks]))
     return features, np.stack(list(frames.thumbnails.values()))
 
 
@@ -81,7 +80,7 @@ def fit(terms, copies):
 
 
 def main(_: list[str]) -> None:
-    embedders = [Embedder(load_model("base", encoders=names)) for names in ENCODERS]
+    embedders = [Embedder(load_model(name)) for name in ("base", "fast")]
     found = [
         (Path(spec).name, kind, terms)
         for spec in DATA.value
@@ -92,11 +91,12 @@ def main(_: list[str]) -> None:
     for name in np.unique(sets):
         weights, bias = fit(terms[sets != name], copies[sets != name])
         flagged[sets == name] = terms[sets == name] @ weights > bias
+    both = (flagged, terms @ WEIGHTS > BIAS)
     rows = [
-        [kind, (kinds == kind).sum(), f"{100 * flagged[kinds == kind].mean():.1f}"]
+        [kind, (kinds == kind).sum(), *(f"{100 * x[kinds == kind].mean():.1f}" for x in both)]
         for kind in np.unique(kinds)
     ]
-    print(table(["pair", "pairs", "% taken for copies, on held-out sets"], rows))
+    print(table(["pair", "pairs", "% taken for copies: held out", "by the shipped weights"], rows))
     weights, bias = fit(terms, copies)
     print(f"\nWEIGHTS, BIAS = {tuple(weights.round(2).tolist())}, {bias:.2f}")
 

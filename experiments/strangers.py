@@ -6,12 +6,13 @@ python experiments/strangers.py --data=caltech101,dtd,omniglot,pests,plankton,sc
 from pathlib import Path
 
 import numpy as np
+import subsets
 from absl import app, flags
 from common import report_errors
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from sbmtl_jax import FewShotClassifier, load_model, open_images
+from sbmtl_jax import FewShotClassifier, load_model
 from sbmtl_jax.classifier.strangers import SLOPE
 from sbmtl_jax.method import edits
 from sbmtl_jax.reports.markdown import table
@@ -52,7 +53,7 @@ def fit(kinds: np.ndarray, z: np.ndarray) -> tuple[float, float]:
 def main(_: list[str]) -> None:
     model, rng = load_model("base"), np.random.default_rng(0)
     model = model._replace(pipeline=edits.with_branches(model.pipeline, "probe"))
-    opened = [open_images(spec) for spec in DATA.value]
+    opened = [subsets.opened(spec) for spec in DATA.value]
     found = [
         (Path(spec).name, *row)
         for i, spec in enumerate(DATA.value)

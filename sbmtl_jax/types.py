@@ -14,6 +14,8 @@ Weights = dict[str, Any]
 Embedding = dict[str, dict[str, Array]]
 # Where an embedding holds the images themselves, for a branch that reads them: {"pixels": ...}.
 FRAMES = "frames"
+# The output of an encoder that holds the views of a support set's turned copies.
+TURNED = "turned"
 # For each encoder's name, the means and variances that its trunk normalises with.
 Statistics = dict[str, Any]
 

@@ -26,7 +26,8 @@ from sbmtl_jax.errors import InputError
 from sbmtl_jax.files import fingerprint, shareable
 from sbmtl_jax.forks import refuse_forked_worker
 from sbmtl_jax.method import edits
-from sbmtl_jax.method.pipeline import Model, without
+from sbmtl_jax.method.embeddings import without
+from sbmtl_jax.method.pipeline import Model
 from sbmtl_jax.method.registry import find_method
 from sbmtl_jax.runtime import code, devices, model_file
 from sbmtl_jax.runtime.cache import Embedder

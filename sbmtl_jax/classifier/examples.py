@@ -8,9 +8,9 @@ import numpy as np
 
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.method.anyway.adapters import MOST_IMAGES
-from sbmtl_jax.method.pipeline import with_frames, with_turned, without
+from sbmtl_jax.method.embeddings import with_frames, with_turned, without
 from sbmtl_jax.runtime.cache import Embedder
-from sbmtl_jax.types import FRAMES, Embedding
+from sbmtl_jax.types import FRAMES, TURNED, Embedding
 
 
 class Examples(NamedTuple):
@@ -65,7 +65,7 @@ class Examples(NamedTuple):
 
     def followed_by(self, later: "Examples") -> "Examples":
         """What either lacks is dropped from both."""
-        lacking = {"turned", FRAMES} - (self._extras & later._extras)
+        lacking = {TURNED, FRAMES} - (self._extras & later._extras)
         both = [x._replace(embedding=without(x.embedding, *lacking)) for x in (self, later)]
         return jax.tree.map(lambda *x: np.concatenate(x), *both)
 

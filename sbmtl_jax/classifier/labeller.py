@@ -20,6 +20,7 @@ from sbmtl_jax.data.images.loading import ImageSource, UnreadableImage, load_ima
 from sbmtl_jax.errors import Diverged, InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.embeddings import with_frames
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.precision import FULL
 from sbmtl_jax.runtime import devices
@@ -192,7 +193,7 @@ class Labeller:
             return []
         if self._reads_frames:
             frames = load(list(range(len(digests))))
-            embedding = steps.with_frames(self.embedder(digests, frames.__getitem__, lone), frames)
+            embedding = with_frames(self.embedder(digests, frames.__getitem__, lone), frames)
         else:
             embedding = self.embedder(digests, load, lone)
         return list(map(self._with_label, self.answer(embedding, transductive), digests))

@@ -11,8 +11,9 @@ from sbmtl_jax.classifier.strangers import Familiarity
 from sbmtl_jax.classifier.support import MANY_IMAGES, SupportSet
 from sbmtl_jax.evaluation import metrics
 from sbmtl_jax.files import shareable
-from sbmtl_jax.method.pipeline import without
+from sbmtl_jax.method.embeddings import without
 from sbmtl_jax.progress import progress
+from sbmtl_jax.types import TURNED
 
 _FOLDS, _FOLDS_OF_MANY = 5, 3
 # If a tenth of the labels go to a random other class, a label is more likely wrong than right once
@@ -50,7 +51,7 @@ def _cross_validate(support: SupportSet) -> tuple[dict, Familiarity | None]:
     answers: dict[int, Answer] = {}
     with progress("cross-validating", len(splits)) as advance:
         for kept, held in splits:
-            found = support.adapt(kept).answer(without(support.embedding(held), "turned"))
+            found = support.adapt(kept).answer(without(support.embedding(held), TURNED))
             answers.update(zip(support.rows[held].tolist(), found, strict=True))
             advance(1)
     values = [answer.unfamiliarity for answer in answers.values()]

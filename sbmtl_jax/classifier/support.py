@@ -16,7 +16,7 @@ from sbmtl_jax.data.near_copies import Likeness, features_of, linked
 from sbmtl_jax.errors import InputError
 from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
-from sbmtl_jax.method.anyway.adapters import ROUNDS, Adapters
+from sbmtl_jax.method.embeddings import with_frames, without
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.progress import progress
 from sbmtl_jax.runtime import devices
@@ -67,13 +67,11 @@ def _adapt(pipeline: Pipeline, weights: Weights, support: Support, seed: jax.Arr
     return steps.adapt(pipeline, weights, support, jax.random.key(seed))
 
 
-def _start(branch: Adapters, weights: Weights, support: Support, seed: jax.Array) -> Any:
+def _start(branch: Any, weights: Weights, support: Support, seed: jax.Array) -> Any:
     return branch.start(weights, support, jax.random.key(seed))
 
 
-def _one_round(
-    branch: Adapters, weights: Weights, support: Support, seed: jax.Array, *rest: Any
-) -> Any:
+def _one_round(branch: Any, weights: Weights, support: Support, seed: jax.Array, *rest: Any) -> Any:
     return branch.one_round(weights, support, jax.random.key(seed), *rest)
 
 
@@ -148,14 +146,16 @@ class SupportSet:
         function = devices.compiled(_adapt, (pipeline,), self.embedder.precision)
         state = function(self._weights, support, np.uint32(self.seed))._replace(targets=evidence)
         for branch in pipeline.running_branches if kept is None else ():
-            if isinstance(branch, Adapters) and support.advice and branch.pays(support):
+            if branch.rounds and support.advice:
                 state.branches[branch.name] = self._tune(branch, support)
             support = support._replace(advice=branch.advice(state.branches[branch.name]))
         known = (self.examples.digests[self.rows], self.examples.labels[self.rows])
         return Labeller(self.model, self.embedder, state, self.columns, *known)
 
-    def _tune(self, branch: Adapters, support: Support) -> dict:
-        """`Adapters.adapt`, a round at a time, so that it can show progress and be stopped."""
+    def _tune(self, branch: Any, support: Support) -> dict:
+        """Its `adapt`, a round at a time, so that it can show progress and be stopped."""
+        if not branch.pays(support):
+            return {}
         if FRAMES not in self.examples.embedding:
             logging.getLogger(__name__).warning(
                 "A saved classifier holds no images, so this one is not fine-tuned; for the best "
@@ -165,17 +165,17 @@ class SupportSet:
         frames = self.examples.embedding[FRAMES]["pixels"][
             np.resize(self.rows, len(support.targets))
         ]
-        support = support._replace(embedding=steps.with_frames({}, jax.device_put(frames)))
+        support = support._replace(embedding=with_frames({}, jax.device_put(frames)))
         inputs, how = (self._weights, support, np.uint32(self.seed)), self.embedder.precision
-        with progress("fine-tuning", ROUNDS) as advance:
+        with progress("fine-tuning", branch.rounds) as advance:
             carry = devices.compiled(_start, (branch,), how)(*inputs)
-            for index in range(ROUNDS):
+            for index in range(branch.rounds):
                 carry = devices.compiled(_one_round, (branch,), how)(
                     *inputs, carry, np.int32(index)
                 )
                 jax.block_until_ready(carry)
                 advance(1)
-        return devices.compiled(Adapters.finish, (branch,), how)(self._weights, carry)
+        return devices.compiled(type(branch).finish, (branch,), how)(self._weights, carry)
 
     def _independent(self, rows: np.ndarray) -> np.ndarray:
         """The rows from which a head may learn how sure to be.
@@ -188,6 +188,4 @@ class SupportSet:
         return rows[np.unique([labels, sets], axis=1, return_index=True)[1]]
 
     def embedding(self, rows: np.ndarray) -> Embedding:
-        return jax.tree.map(
-            lambda x: x[self.rows[rows]], steps.without(self.examples.embedding, FRAMES)
-        )
+        return jax.tree.map(lambda x: x[self.rows[rows]], without(self.examples.embedding, FRAMES))

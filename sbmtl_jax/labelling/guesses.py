@@ -16,7 +16,7 @@ from sbmtl_jax.classifier.support import SupportSet
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.data.sets import ImageSet, number_values
 from sbmtl_jax.labelling.catalogue import Catalogue
-from sbmtl_jax.method.pipeline import with_turned
+from sbmtl_jax.method.embeddings import with_turned
 from sbmtl_jax.types import Embedding
 
 # Past this many labels, more would slow each round and teach little.

@@ -130,6 +130,8 @@ class Branch(abc.ABC):
         fine_tunes: whether it has an inner loop, which `with_loop` changes.
         takes_padding: whether rows and columns of padding change nothing.
         takes_advice: whether it reads the `advice` of the branches before it.
+        rounds: if any, `fit` shows its progress through them. It then has the `pays`, `start`,
+            `one_round` and `finish` of `Adapters`.
     """
 
     name: str
@@ -138,6 +140,7 @@ class Branch(abc.ABC):
     fine_tunes: ClassVar[bool] = False
     takes_padding: ClassVar[bool] = True
     takes_advice: ClassVar[bool] = False
+    rounds: ClassVar[int] = 0
 
     def init(self, key: Array) -> dict:
         """Returns the branch's own meta-learned weights."""

@@ -20,10 +20,10 @@ from sbmtl_jax.config import Count, spelt
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation, augment
 from sbmtl_jax.data.turns import turn
 from sbmtl_jax.errors import InputError, check_choice
+from sbmtl_jax.method.embeddings import with_frames, with_turned
 from sbmtl_jax.method.parts import Branch, Encoder, Head, hide_absent_classes, keeps_images_apart
 from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.types import (
-    FRAMES,
     Answers,
     Embedding,
     Evidence,
@@ -192,27 +192,6 @@ def embed(
         )
     chex.assert_tree_shape_prefix(embedding, frames.shape[:1])
     return with_frames(embedding, frames) if pipeline.reads_frames() else embedding, used
-
-
-def with_frames(embedding: Embedding, frames: Any) -> Embedding:
-    return embedding | {FRAMES: {"pixels": frames}}
-
-
-def with_turned(embedding: Embedding, turned: Embedding) -> Embedding:
-    """A support set's embedding, with the views of its turned copies, [S, K, F], as "turned"."""
-    return {
-        name: outputs | ({"turned": turned[name]["views"]} if "views" in outputs else {})
-        for name, outputs in embedding.items()
-    }
-
-
-def without(embedding: Embedding, *dropped: str) -> Embedding:
-    """Less the encoders and the outputs of these names."""
-    return {
-        name: {kind: x for kind, x in outputs.items() if kind not in dropped}
-        for name, outputs in embedding.items()
-        if name not in dropped
-    }
 
 
 def embed_episode(

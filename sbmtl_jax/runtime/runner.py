@@ -10,6 +10,7 @@ import numpy as np
 from sbmtl_jax.data.augment import TEST_COPIES, Augmentation
 from sbmtl_jax.data.frames import Frames, spare_memory
 from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.embeddings import with_frames, with_turned
 from sbmtl_jax.method.pipeline import Model, Pipeline
 from sbmtl_jax.nets.precision import FULL, MIXED
 from sbmtl_jax.runtime import devices, feed
@@ -82,10 +83,10 @@ def _embed(
     if not pipeline.statistics.has_fixed_trunks:
         return Embedded(*steps.embed_episode(pipeline, weights, support, queries))
     if turned is not None:
-        support = steps.with_turned(support, feed.receive(table, turned))
+        support = with_turned(support, feed.receive(table, turned))
     if frames is not None:
-        support = steps.with_frames(support, feed.receive(pixels, frames[0]))
-        queries = steps.with_frames(queries, feed.receive(pixels, frames[1]))
+        support = with_frames(support, feed.receive(pixels, frames[0]))
+        queries = with_frames(queries, feed.receive(pixels, frames[1]))
     return Embedded(support, queries, None)
 
 

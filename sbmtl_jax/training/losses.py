@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from sbmtl_jax.data.augment import TRAINING, augment
 from sbmtl_jax.method import pipeline as steps
+from sbmtl_jax.method.embeddings import with_frames, with_turned
 from sbmtl_jax.method.parts import Encoder, Head
 from sbmtl_jax.method.pipeline import Pipeline
 from sbmtl_jax.nets.layers import masked_mean
@@ -96,10 +97,10 @@ def embedded_loss(
     queries = jax.tree.map(lambda x: x[count:end], embedding)
     if len(jax.tree.leaves(embedding)[0]) > end:
         turned = jax.tree.map(lambda x: x[end:].reshape(count, -1, *x.shape[1:]), embedding)
-        support = steps.with_turned(support, turned)
+        support = with_turned(support, turned)
     if frames is not None:
-        support = steps.with_frames(support, frames[:count])
-        queries = steps.with_frames(queries, frames[count:])
+        support = with_frames(support, frames[:count])
+        queries = with_frames(queries, frames[count:])
     return *query_loss(pipeline, weights, support, queries, episode, key), {}
 
 

@@ -183,7 +183,8 @@ def _check_stages(
     )
     default = ["head"] if fixed else ["meta"] if start else [*pretraining, "meta"]
     if any(branch.wants_varied_tasks for branch in pipeline.branches):
-        default = ["head"] if given and pipeline.head.learns else possible
+        quick = [name for name in possible if name != "rates"]  # It takes many hours on a CPU.
+        default = ["head"] if given and pipeline.head.learns else quick
     wanted = sorted(set(config.stages or default), key=STAGES.index)
     for name in wanted:
         if name not in possible:

@@ -26,6 +26,7 @@ from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.anyway.prior import LearnedPrior
 from sbmtl_jax.method.anyway.recipes import anyway
 from sbmtl_jax.method.anyway.trust import blend
+from sbmtl_jax.method.embeddings import with_frames
 from sbmtl_jax.method.encoders import ViTViews
 from sbmtl_jax.nets.transformer import ViT
 from sbmtl_jax.training.stages import fresh_weights
@@ -52,9 +53,9 @@ def model():
 @jax.jit
 def scores(images, targets, advised):
     (_, branch), weights = model().pipeline.branches, model().weights
-    support = Support(steps.with_frames({}, images), targets, advice=Advice(advised, UPRIGHT))
+    support = Support(with_frames({}, images), targets, advice=Advice(advised, UPRIGHT))
     state = branch.with_weights(branch.adapt(weights, support, KEY), weights)
-    return branch.score(state, steps.with_frames({}, IMAGES), np.ones(len(IMAGES), bool))[:2]
+    return branch.score(state, with_frames({}, IMAGES), np.ones(len(IMAGES), bool))[:2]
 
 
 def test_honest_scores_do_not_depend_on_the_labels_that_were_held_back():

@@ -27,7 +27,7 @@ from sbmtl_jax.method.parts import Branch, class_means, hide_absent_classes, sup
 from sbmtl_jax.method.pipeline import preprocess
 from sbmtl_jax.types import FRAMES, Embedding, Scores, Support, Weights
 
-ROUNDS, _ROUNDS_HELD_BACK = 10, 7
+_ROUNDS_HELD_BACK = 7
 MOST_IMAGES = 2048
 _DENSE, _NORMS = ("query", "key", "value", "output", "fc1", "fc2"), ("norm1", "norm2")
 _AUGMENTATION = Augmentation((0.6, 1.0), (0.1, 0.1, 0.0), (False, False))
@@ -74,6 +74,7 @@ class Adapters(Branch):
     least_error: float = 0.02
     fine_tunes = True
     takes_advice = True
+    rounds = 10
     independent = True
 
     @property
@@ -116,7 +117,7 @@ class Adapters(Branch):
             def step(progress: Progress, index: Array) -> tuple[Progress, None]:
                 return self.one_round(fixed, support, key, progress, index), None
 
-            return lax.scan(step, self.start(fixed, support, key), jnp.arange(ROUNDS))[0]
+            return lax.scan(step, self.start(fixed, support, key), jnp.arange(self.rounds))[0]
 
         run = jax.jit(run)  # So that it is traced once.
         skip = jax.tree_util.Partial(optax.tree.zeros_like, jax.eval_shape(run))
@@ -147,7 +148,7 @@ class Adapters(Branch):
         frames, targets = support.embedding[FRAMES]["pixels"], support.targets
         trust, early = support.advice.trust, self._early(support)
         batches = draw_batches(self.loop, jnp.where(index < _ROUNDS_HELD_BACK, early, targets), key)
-        size = math.ceil(len(batches) / ROUNDS)
+        size = math.ceil(len(batches) / self.rounds)
         steps = index * size + jnp.arange(size)
         done = jnp.minimum(steps / len(batches), 1)
         warmth = jnp.minimum((steps + 1) / (_WARM_UP * len(batches)), 1)

@@ -30,7 +30,7 @@ from sbmtl_jax.method.anyway.prior import LearnedPrior, Tuning
 from sbmtl_jax.method.anyway.signs import Problem
 from sbmtl_jax.method.parts import Branch, hide_absent_classes, support_mask
 from sbmtl_jax.nets.layers import sum_rows
-from sbmtl_jax.types import Advice, Embedding, Graph, Scores, Support, Weights
+from sbmtl_jax.types import TURNED, Advice, Embedding, Graph, Scores, Support, Weights
 
 # The most support images that weigh the views, and that are kept to relate queries to each other.
 _MOST_WEIGHING, _MOST_ANCHORS = 256, 512
@@ -172,10 +172,10 @@ class Probe(Branch):
     def _copies(self, support: Support) -> Array:
         """The views of the support set and then of its turned copies, [1 + K, S, F]."""
         upright = self.views(support.embedding)[None]
-        turned = all("turned" in support.embedding[e.name] for e in self.encoders)
+        turned = all(TURNED in support.embedding[e.name] for e in self.encoders)
         if not (turned and self.turns(len(support.targets))):
             return upright
-        return jnp.concatenate([upright, self.views(support.embedding, "turned").swapaxes(0, 1)])
+        return jnp.concatenate([upright, self.views(support.embedding, TURNED).swapaxes(0, 1)])
 
     def _tune(self, weights: Weights, problem: Problem, key: Array) -> Tuning:
         if self.prior:
