@@ -25,6 +25,9 @@ from sbmtl_jax.method import edits
 from sbmtl_jax.method import pipeline as steps
 from sbmtl_jax.method.anyway.prior import LearnedPrior
 from sbmtl_jax.method.anyway.recipes import anyway
+from sbmtl_jax.method.anyway.view_weights import leading
+from sbmtl_jax.runtime.descriptions import build
+from sbmtl_jax.runtime.model_file import SHIPPED_FOLDER, read_file
 from tests import tiny
 from tests.tiny import assert_close
 
@@ -120,3 +123,16 @@ def test_signs_are_shifted_in_training_alone():
     keys = jax.random.split(KEY)
     np.testing.assert_array_equal(*view_weights(probe, keys))
     assert np.abs(np.subtract(*view_weights(probe.for_varied_tasks(), keys))).max() > 1e-3
+
+
+def test_final_features_with_little_spread_keep_their_weight_beside_another_encoders():
+    header, weights = read_file(SHIPPED_FOLDER / "large.safetensors", "model")
+    probe = build(header["pipeline"], ()).branches[0]
+    sizes = {e.name: sum(e.view_sizes) for e in probe.encoders}
+    embedding = {
+        name: {"views": tiny.normal(i, 4, size) + 2 * i}
+        for i, (name, size) in enumerate(sizes.items())
+    }
+    state = jax.jit(probe.adapt)(weights, Support(embedding, np.eye(4, dtype=np.float32)), KEY)
+    first, second = state.view_weights[leading(probe.encoders)]
+    assert first == second > 0.01

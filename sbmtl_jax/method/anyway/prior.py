@@ -101,6 +101,9 @@ class LearnedPrior(nn.Module):
             return logits + problem.tested.any() * ((1 + gain) * evidence + shift), None
 
         first = _LEAD * leads + _RANGE * _Perceptron(self.width, 1, name="first")(hidden)[:, 0]
+        # Some encoders' final features have little spread on any images, as SigLIP's have. Alone
+        # that reads as a domain whose objects are all alike, so each gets the best one's weight.
+        first = jnp.where(leads, first[leads].max(), first)
         steps = nn.scan(
             step, variable_broadcast="params", split_rngs={"params": False}, length=self.steps
         )
