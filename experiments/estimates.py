@@ -18,6 +18,7 @@ from sbmtl_jax.evaluation.metrics import interval
 from sbmtl_jax.reports.markdown import table
 
 DATA = flags.DEFINE_list("data", None, "The data sets.", required=True)
+MODEL = flags.DEFINE_string("model", "base", "The model.")
 TRIALS = flags.DEFINE_integer("trials", 2, "For each set.")
 CLASSES, IMAGES, ROUNDS, WRONG_SHARE = 8, 32, 4, 0.1
 
@@ -70,7 +71,7 @@ def trial(model, data, rng: np.random.Generator) -> dict[str, dict[str, float]]:
 
 
 def main(_: list[str]) -> None:
-    model, values = load_model("base"), collections.defaultdict(list)
+    model, values = load_model(MODEL.value), collections.defaultdict(list)
     for spec in DATA.value:
         data = open_images(Path(spec))
         for seed in range(TRIALS.value):
