@@ -1,9 +1,7 @@
-"""Fits the chance that an image is of none of the classes, and tests it on held-out sets.
+"""Fits the chance that an image is of none of the classes, and tests the shipped constants.
 
 python experiments/strangers.py --data=caltech101,dtd,omniglot,pests,plankton,scenes15
 """
-
-from pathlib import Path
 
 import numpy as np
 import subsets
@@ -13,7 +11,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from sbmtl_jax import FewShotClassifier, load_model
-from sbmtl_jax.classifier.strangers import SLOPE
+from sbmtl_jax.classifier.strangers import BIAS, SLOPE
 from sbmtl_jax.method import edits
 from sbmtl_jax.reports.markdown import table
 
@@ -55,16 +53,13 @@ def main(_: list[str]) -> None:
     model = model._replace(pipeline=edits.with_branches(model.pipeline, "probe"))
     opened = [subsets.opened(spec) for spec in DATA.value]
     found = [
-        (Path(spec).name, *row)
-        for i, spec in enumerate(DATA.value)
+        row
+        for i in range(len(opened))
         for n, shots in enumerate(SHOTS)
         for row in trial(model, opened[i], opened[i - 1 - n % (len(opened) - 1)], shots, rng)
     ]
-    sets, kinds, z, plain, right = map(np.array, zip(*found, strict=True))
-    doubted = plain.copy()
-    for name in np.unique(sets):
-        slope, bias = fit(kinds[sets != name], z[sets != name])
-        doubted += (sets == name) * expit(slope * z + bias) * (1 / KNOWN - plain)
+    kinds, z, plain, right = map(np.array, zip(*found, strict=True))
+    doubted = plain + expit(SLOPE * z + BIAS) * (1 / KNOWN - plain)
     rows = [
         [kind, f"{(at := kinds == kind).sum():,}", f"{100 * right[at].mean():.1f}"]
         + [f"{100 * np.mean(x[at]):.1f}" for x in (plain, doubted, plain > 0.95, doubted > 0.95)]
