@@ -78,7 +78,9 @@ def with_trust(model: Model, config: TrainConfig, data: Sets, episodes: int) -> 
 def main(_: list[str]) -> None:
     data = {name: open_images(spec) for name, spec in set_names(DATA.value).items()}
     config = from_flagfile(TrainConfig, CONFIGS / "shipped.flags")
-    model = as_shipped("base", train(config, data, Path(OUT.value, "probe")))
+    model = train(config, data, Path(OUT.value, "probe"))
+    config = from_flagfile(TrainConfig, CONFIGS / "head.flags")
+    model = as_shipped("base", train(config, data, Path(OUT.value, "head"), model=model))
     config = from_flagfile(TrainConfig, CONFIGS / "rates.flags")
     if RATES.value:
         model = train(config, data, Path(OUT.value, "rates"), model=model)
