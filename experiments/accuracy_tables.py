@@ -73,7 +73,6 @@ def _calibration(key: str) -> Row:
 
 def _for_users(sets: dict, shots: int) -> str:
     at, titles = f"{shots}.balanced.", {f"{name}.inductive": f"`{name}`" for name in _MODELS}
-    titles["large.upright"] = "`large` without turned copies"
     pairs = {
         "`large` − the first regression": ("large.inductive", "large.logistic"),
         "`base` − the first regression": ("base.inductive", "large.logistic"),

@@ -88,12 +88,9 @@ def plot(seconds: dict[str, float], sets: dict) -> Figure:
     figure = Figure((9, 3.8), layout="constrained")
     for axes, shots in zip(figure.subplots(1, 2), (1, 5), strict=True):
         for name, cost in seconds.items():
-            rows = (name, f"{name}.inductive", f"{name}.upright")
-            keys = (f"{shots}.balanced.{row}" for row in rows)
-            key = next(key for key in keys if all(key in found for found in sets.values()))
+            key = f"{shots}.balanced.{name}" + ("" if name in BASELINES else ".inductive")
             point = (1000 * cost, np.mean([x.mean() for x in accuracies(sets, key)]))
             title = BASELINES.get(name, name).replace(" on ", " on\n")
-            title += ", no turns" * key.endswith("upright")
             axes.plot(
                 *point,
                 "s" if name in BASELINES else "o",
