@@ -24,6 +24,14 @@ def test_operands_are_rounded_and_sums_are_not_in_both_directions(matmul):
     assert_close(found, (x @ y, (cotangent @ y.T, x.T @ cotangent)), 1e-6)
 
 
+@pytest.mark.parametrize("rows", [65, 130])
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator keeps one batch size")
+def test_a_row_gets_the_same_bits_wherever_it_lies(rows):
+    x, kernel = normal(0, 256, 384), normal(1, 384, 384)
+    linear = devices.Compiled(lambda x, kernel: layers.linear(x, kernel, "bfloat16"))
+    np.testing.assert_array_equal(linear(x[-rows:], kernel), linear(x, kernel)[-rows:])
+
+
 @pytest.mark.parametrize(
     ("platform", "capability", "expected"),
     [("gpu", "7.5", "float32"), ("gpu", "9.0", "bfloat16"), ("tpu", "", "bfloat16")],

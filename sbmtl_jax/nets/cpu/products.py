@@ -32,6 +32,16 @@ def _mixed(x: Array, y: Array, subscripts: str = "...mk,...kn->...mn") -> Array:
     return jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
 
 
+def _mixed_rows_alike(x: Array, y: Array) -> Array:
+    """With AMX, XLA sums one or two leftover rows in another order, so none is left over.
+
+    Otherwise an image's features would depend on its place in a batch, whose rows are in a matrix.
+    """
+    if x.ndim > 2:
+        return _mixed(x, y)
+    return _mixed(jnp.pad(x, ((0, -len(x) % 4), (0, 0))), y)[: len(x)]
+
+
 def _mixed_to_left(cotangent: Array, right: Array) -> Array:
     return _mixed(cotangent, right, "...mn,...kn->...mk")
 
@@ -46,5 +56,5 @@ def _mixed_to_right(cotangent: Array, left: Array) -> Array:
 
 _PRODUCTS = {
     FULL: with_pullbacks(jnp.matmul, _to_left, _to_right),
-    MIXED: with_pullbacks(_mixed, _mixed_to_left, _mixed_to_right),
+    MIXED: with_pullbacks(_mixed_rows_alike, _mixed_to_left, _mixed_to_right),
 }
