@@ -1,12 +1,18 @@
+import gc
 import os
 from pathlib import Path
 
+import jax
 import pytest
 
 from tests import tiny
 
-# The tests' time is nearly all compilation, which this halves. XLA reads it when first used.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The tests' time is nearly all tracing and compiling. XLA reads its flags when first used.
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):  # Later releases refuse it.
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
