@@ -98,7 +98,7 @@ def main(_: list[str]) -> None:
     ]
     print(table(["pair", "pairs", "% taken for copies: held out", "by the shipped weights"], rows))
     weights, bias = fit(terms, copies)
-    print(f"\nWEIGHTS, BIAS = {tuple(weights.round(2).tolist())}, {bias:.2f}")
+    print(f"\nWEIGHTS, BIAS = {tuple(weights.round(3).tolist())}, {bias:.2f}")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,10 @@
 Features alone take a tight class for copies, and pixels alone take simple shapes for them. So an
 image's nearest neighbours by features are laid over it, and the evidence for a pair is
 
-    w₁ z(cosine of their features) + w₂ z(match of their details) − w₃ z(usual match) − b
+    w₁ z(cosine of their features) + √n (w₂ z(match of their details) − w₃ z(usual match)) − b
 
 where z is Fisher's transform, and the usual match is that of neighbours from different classes.
+n counts the frequencies that hold their details: the fewer, the better two images match by chance.
 `experiments/near_copies.py` fits the weights.
 """
 
@@ -14,14 +15,14 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from scipy import fft, ndimage, sparse
+from scipy import fft, ndimage, sparse, special
 from scipy.cluster.hierarchy import DisjointSet
 
 from sbmtl_jax.data.frames import THUMBNAIL_SIDE as _SIDE
 from sbmtl_jax.data.frames import Frames
 from sbmtl_jax.types import Embedding
 
-WEIGHTS, BIAS = (5.14, 7.62, 7.82), 9.83
+WEIGHTS, BIAS = (4.043, 0.696, 0.866), 8.43
 # Past these, a closer pair is no more evidence.
 _MOST_COSINE, _MOST_MATCH = 0.9, 0.999
 _SHIFT, _BLUR = 5, 2.0
@@ -95,7 +96,9 @@ class Likeness:
     def terms(self, i: int, j: int) -> np.ndarray:
         cosine = self._features[i] @ self._features[j]
         measures = np.array([cosine, self._match(i, j), self._usual_match])
-        return np.arctanh(measures.clip(0, [_MOST_COSINE, _MOST_MATCH, _MOST_MATCH])) * [1, 1, -1]
+        z = np.arctanh(measures.clip(0, [_MOST_COSINE, _MOST_MATCH, _MOST_MATCH]))
+        root = math.sqrt(_frequencies(np.stack([self._thumbnails[i], self._thumbnails[j]])))
+        return z * [1, root, -root]
 
     def are_copies(self, i: int, j: int) -> bool:
         return bool(self.terms(i, j) @ WEIGHTS > BIAS)
@@ -144,6 +147,12 @@ def _details(images: np.ndarray) -> np.ndarray:
     images = images.astype(np.float32)
     blur, fade = _blur_and_fade()
     return fft.rfft2(_unit((images - blur @ images @ blur.T).round(2) * fade))
+
+
+def _frequencies(images: np.ndarray) -> float:
+    """The perplexity of the details' power spectra, in the geometric mean over the images."""
+    power = np.abs(_details(images)).reshape(len(images), -1) ** 2
+    return math.exp(special.entr(power / (power.sum(axis=1, keepdims=True) + 1e-9)).sum(1).mean())
 
 
 def _poses(image: np.ndarray) -> np.ndarray:
