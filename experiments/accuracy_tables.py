@@ -78,10 +78,11 @@ def _for_users(sets: dict, shots: int) -> str:
         "`base` − the first regression": ("base.inductive", "large.logistic"),
     }
     for name in ("large", "base"):
+        tuned = any(f"{at}{name}.probe" in rows for rows in sets.values())
         steps = {
             "the hand-set probe − the regression": ("hand_set", "logistic"),
             "then the learned prior": ("upright", "hand_set"),
-            "then turned copies": ("probe" if shots > 5 else "inductive", "upright"),
+            "then turned copies": ("probe" if tuned else "inductive", "upright"),
             "then adapters": ("inductive", "probe"),
         }
         pairs |= {f"`{name}`: {x}": [f"{name}.{r}" for r in pair] for x, pair in steps.items()}
@@ -103,12 +104,17 @@ def by_cell(sets: dict) -> dict:
 
 def tables(folder: Path) -> str:
     sections = {}
-    if sets := read(folder, "users", "ablation"):
-        for shots in sorted({int(key.split(".")[0]) for rows in sets.values() for key in rows}):
-            some = {
-                x: rows for x, rows in sets.items() if f"{shots}.balanced.base.inductive" in rows
-            }
-            sections[f"Up to 10 classes, inductive, {shots}-shot"] = _for_users(some, shots)
+    sets = read(folder, "users", "ablation")
+    untuned = {
+        name: {key.replace("_untuned", ""): x for key, x in rows.items() if "_untuned" in key}
+        for name, rows in sets.items()
+    }
+    for end, chosen in {"": sets, ", without adapters": untuned}.items():
+        for shots in sorted({int(key.split(".")[0]) for rows in chosen.values() for key in rows}):
+            key = f"{shots}.balanced.base.inductive"
+            if some := {name: rows for name, rows in chosen.items() if key in rows}:
+                title = f"Up to 10 classes, inductive, {shots}-shot{end}"
+                sections[title] = _for_users(some, shots)
     if sets := by_cell(read(folder, "benchmark")):
         modes = ("transductive", "inductive")
         names = (name + end for name in _MODELS for end in ("", "_untuned"))
