@@ -7,9 +7,10 @@ import contextlib
 import functools
 import io
 import json
+import math
 import os
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -29,29 +30,35 @@ from sbmtl_jax.runtime.devices import has_bfloat16
 
 ACCURACY = flags.DEFINE_string("accuracy", None, "The folder of accuracy.py.", required=True)
 PHOTOS = flags.DEFINE_integer("photos", 400, "Timed with `base`; with the others, by their cost.")
+ROUNDS = flags.DEFINE_integer("rounds", 4, "Each job counts at its fastest of these.")
 _PHOTOS = {"large": 0.2, "base": 1, "small": 2, "fast": 4}
 _LAST = "5.balanced.large.logistic"  # The costliest row, which fewest sets have.
+Jobs = dict[str, Callable]
 
 
-def timed(*arguments: str) -> float:
-    start = time.perf_counter()
+def run(*arguments: str) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
         assert sbmtl(arguments) == 0
-    return time.perf_counter() - start
 
 
-def ours(name: str, scratch: Path) -> float:
-    """Seconds for one more image, which leaves out loading and compiling."""
-    count, classifier = round(PHOTOS.value * _PHOTOS[name]), scratch / f"{name}.safetensors"
-    write_photos(scratch / name, 1, rivals.PHOTOS_AT_ONCE + count)
-    timed("fit", f"--support={scratch / 'few'}", f"--model={name}", f"--out={classifier}")
+def count_of(name: str) -> int:
+    return round(PHOTOS.value * _PHOTOS[name])
+
+
+def ours(name: str, scratch: Path) -> Jobs:
+    """Two folders. The difference in their times leaves out loading and compiling."""
+    classifier = scratch / f"{name}.safetensors"
+    write_photos(scratch / name, 1, rivals.PHOTOS_AT_ONCE + count_of(name))
+    run("fit", f"--support={scratch / 'few'}", f"--model={name}", f"--out={classifier}")
     predict = ("predict", f"--classifier={classifier}", f"--out={scratch / 'out.csv'}")
-    _, few, many = (timed(*predict, f"--query={scratch / x}") for x in ("some", "some", name))
-    return (many - few) / count
+    return {
+        size: functools.partial(run, *predict, f"--query={scratch / folder}")
+        for size, folder in (("few", "some"), ("many", name))
+    }
 
 
-def bare(variables: dict, kind: str, photos: list[Path], scratch: Path) -> dict[str, float]:
-    """Seconds an image for an encoder alone, in each form."""
+def bare(variables: dict, kind: str, photos: list[Path], scratch: Path) -> Jobs:
+    """An encoder alone, in each form."""
     row, weights = ROWS[kind], pytorch_networks.to_torch({kind: variables}, rivals.DEVICE)
     embed = functools.partial(rivals.encoder, row, {"encoders": weights})
     forms = {
@@ -60,25 +67,40 @@ def bare(variables: dict, kind: str, photos: list[Path], scratch: Path) -> dict[
     }
     if has_bfloat16():
         forms["bfloat16"] = embed(torch.bfloat16)
-    photos = photos[: len(photos) // rivals.PHOTOS_AT_ONCE * rivals.PHOTOS_AT_ONCE]
-    found = {}
-    for name, form in forms.items():
-        rivals.embed_photos(form, photos[: rivals.PHOTOS_AT_ONCE], row.size)
-        found[name] = rivals.seconds(rivals.embed_photos, form, photos, row.size) / len(photos)
-    return found
+    return {
+        name: functools.partial(rivals.embed_photos, form, photos, row.size)
+        for name, form in forms.items()
+    }
+
+
+def best_times(sides: dict[str, Jobs]) -> dict[str, dict[str, float]]:
+    """All take turns, since a shared machine's speed drifts."""
+    best = {side: dict.fromkeys(jobs, math.inf) for side, jobs in sides.items()}
+    for _ in range(ROUNDS.value):
+        for side, jobs in sides.items():
+            for name, job in jobs.items():
+                best[side][name] = min(best[side][name], rivals.seconds(job))
+    return best
 
 
 def measure(scratch: Path) -> dict:
     os.environ["SBMTL_CACHE_GB"] = "0"
     write_photos(scratch / "few", 2, 1, seed=1)
     write_photos(scratch / "some", 1, rivals.PHOTOS_AT_ONCE, seed=2)
-    seconds, forms = {name: ours(name, scratch) for name in SHIPPED_MODELS}, {}
-    for name in ("base", "large"):
-        model, photos = load_model(name), sorted((scratch / name).glob("*/*"))
+    sides = {name: ours(name, scratch) for name in SHIPPED_MODELS}
+    models, counts = {name: load_model(name) for name in ("base", "large")}, {}
+    for name, model in models.items():
+        count = max(1, count_of(name) // rivals.PHOTOS_AT_ONCE) * rivals.PHOTOS_AT_ONCE
+        photos = sorted((scratch / name).glob("*/*"))[:count]
         for encoder in model.pipeline.encoders:
             kind = "vit" if encoder.net.class_token else "siglip"
             variables = model.weights["encoders"][encoder.name]
-            forms[encoder.source] = bare(variables, kind, photos, scratch)
+            sides[encoder.source] = bare(variables, kind, photos, scratch)
+            counts[encoder.source] = count
+    best = best_times(sides)
+    seconds = {x: (best[x]["many"] - best[x]["few"]) / count_of(x) for x in SHIPPED_MODELS}
+    forms = {x: {form: t / count for form, t in best[x].items()} for x, count in counts.items()}
+    for name, model in models.items():
         fastest = (min(forms[encoder.source].values()) for encoder in model.pipeline.encoders)
         seconds[f"{name}.logistic"] = sum(fastest)
     return {"device": describe_device(), "seconds": seconds, "bare": forms}
