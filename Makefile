@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	@echo "Open runs/demo/report.html"
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest -q -n 2 --dist=loadfile
 
 # Compiles the real programs for an H100 and a T4, with no GPU. It downloads about 200 MB.
 accelerators: $(VENV)/.dev

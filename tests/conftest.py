@@ -13,12 +13,6 @@ if jax.__version_info__ < (0, 11):  # Later releases refuse it.
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", QUICK)
 gc.set_threshold(100_000)
-SLOWEST = ("test_train", "test_real_images", "test_scripts", "test_adapters")
-
-
-def pytest_collection_modifyitems(items):
-    """So that no worker starts a long file when the other has nearly finished."""
-    items.sort(key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)
